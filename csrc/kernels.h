@@ -1,0 +1,31 @@
+// The cubins that Python has registered, and their functions on each device.
+#pragma once
+
+#include <cuda.h>
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace jax_sparse_attn {
+
+struct Kernel {
+  std::string cubin, symbol;
+  unsigned threads, shared_bytes;
+  unsigned blocks_per_sm;  // not 0 for a persistent kernel, whose grid is cut to fit the device
+  std::vector<size_t> parameter_bytes;
+};
+
+struct LoadedKernel {
+  const Kernel* kernel;
+  CUfunction function;
+  unsigned max_blocks;
+};
+
+// A name holds its cubin's hash, so registering it again changes nothing.
+void RegisterKernel(std::string name, Kernel kernel);
+
+// Loads the kernel on the current device, unless it is there already. Safe from any thread.
+LoadedKernel LoadKernel(std::string_view name);
+
+}  // namespace jax_sparse_attn

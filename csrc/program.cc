@@ -1,0 +1,110 @@
+#include "program.h"
+
+#include <algorithm>
+#include <climits>
+#include <vector>
+
+#include "driver.h"
+
+namespace jax_sparse_attn {
+namespace {
+
+// Hands out a program's words, and refuses any that is missing or out of range.
+class Reader {
+ public:
+  Reader(std::span<const int64_t> words, std::span<const Buffer> buffers)
+      : words_(words), buffers_(buffers) {}
+
+  bool Done() const { return position_ == words_.size(); }
+
+  int64_t Next(const char* what, int64_t low = INT64_MIN, int64_t high = INT64_MAX) {
+    if (Done()) Refuse(std::string("it ends before ") + what);
+    const int64_t word = words_[position_++];
+    if (word < low || word > high) Refuse(std::string(what) + " is " + std::to_string(word));
+    return word;
+  }
+
+  Buffer NextBuffer() { return buffers_[Next("a buffer", 0, std::ssize(buffers_) - 1)]; }
+
+  // From the place to the end of its buffer.
+  Buffer NextPlace() {
+    const Buffer buffer = NextBuffer();
+    return buffer.subspan(Next("an offset", 0, std::ssize(buffer)));
+  }
+
+  [[noreturn]] void Refuse(const std::string& reason) const {
+    throw std::runtime_error("malformed launch program at word " + std::to_string(position_) +
+                             ": " + reason + "; lower the function again with this build");
+  }
+
+ private:
+  std::span<const int64_t> words_;
+  std::span<const Buffer> buffers_;
+  size_t position_ = 0;
+};
+
+union Parameter {
+  CUtensorMap map;
+  int64_t bits;
+};
+
+// 16-bit elements with the 128-byte swizzle. The base may lie before its buffer.
+void ReadTensorMap(Reader& reader, CUtensorMap* map) {
+  uintptr_t base = reinterpret_cast<uintptr_t>(reader.NextBuffer().data());
+  base += reader.Next("a tensor map's offset");
+  const cuuint32_t rank = reader.Next("a tensor map's rank", 1, 5);
+  cuuint64_t dims[5], strides[4];
+  cuuint32_t box[5], steps[5] = {1, 1, 1, 1, 1};
+  std::generate_n(dims, rank, [&] { return reader.Next("a dimension", 1, UINT32_MAX); });
+  std::generate_n(box, rank, [&] { return reader.Next("a box side", 1, 256); });
+  std::generate_n(strides, rank - 1, [&] { return reader.Next("a stride", 0); });
+  CU(cuTensorMapEncodeTiled, map, CU_TENSOR_MAP_DATA_TYPE_UINT16, rank,
+     reinterpret_cast<void*>(base), dims, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+     CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+     CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+}
+
+void ReadParameter(Reader& reader, size_t bytes, Parameter& parameter) {
+  const int64_t kind = reader.Next("a parameter's kind", kValue, kTensorMap);
+  if ((kind == kTensorMap) != (bytes == sizeof(CUtensorMap)) || (kind == kPointer && bytes != 8)) {
+    reader.Refuse("the kernel takes a parameter of " + std::to_string(bytes) + " bytes here");
+  }
+  if (kind == kValue) parameter.bits = reader.Next("a value");
+  if (kind == kPointer) parameter.bits = reinterpret_cast<int64_t>(reader.NextPlace().data());
+  if (kind == kTensorMap) ReadTensorMap(reader, &parameter.map);
+}
+
+void Launch(Reader& reader, std::span<const LoadedKernel> kernels, CUstream stream) {
+  const auto [kernel, function, max_blocks] =
+      kernels[reader.Next("a kernel", 0, std::ssize(kernels) - 1)];
+  const unsigned blocks = reader.Next("a grid", 1, INT_MAX);
+  std::vector<Parameter> parameters(kernel->parameter_bytes.size());
+  std::vector<void*> pointers;
+  for (size_t i = 0; i < parameters.size(); ++i) {
+    ReadParameter(reader, kernel->parameter_bytes[i], parameters[i]);
+    pointers.push_back(&parameters[i]);
+  }
+  CU(cuLaunchKernel, function, std::min(blocks, max_blocks), 1, 1, kernel->threads, 1, 1,
+     kernel->shared_bytes, stream, pointers.data(), nullptr);
+}
+
+void Zero(Reader& reader, CUstream stream) {
+  const Buffer place = reader.NextPlace();
+  const size_t bytes = reader.Next("a size to zero", 1, std::ssize(place));
+  CU(cuMemsetD8Async, reinterpret_cast<CUdeviceptr>(place.data()), 0, bytes, stream);
+}
+
+}  // namespace
+
+void RunProgram(std::span<const int64_t> program, std::span<const LoadedKernel> kernels,
+                std::span<const Buffer> buffers, CUstream stream) {
+  for (Reader reader(program, buffers); !reader.Done();) {
+    if (reader.Next("a command", kZero, kLaunch) == kZero) {
+      Zero(reader, stream);
+    } else {
+      Launch(reader, kernels, stream);
+    }
+  }
+}
+
+}  // namespace jax_sparse_attn

@@ -1,0 +1,28 @@
+// Runs a list of launches that jax_sparse_attn/_cuda/program.py has encoded as 64-bit words.
+//
+//   program    = command*
+//   command    = kZero place bytes | kLaunch kernel blocks parameter*
+//   parameter  = kValue bits | kPointer place | kTensorMap place rank dims box strides
+//   place      = buffer offset
+//
+// A launch has as many parameters as its kernel takes. Strides are in bytes and skip the first axis.
+#pragma once
+
+#include <cuda.h>
+
+#include <cstdint>
+#include <span>
+
+#include "kernels.h"
+
+namespace jax_sparse_attn {
+
+enum Word : int64_t { kZero, kLaunch, kValue, kPointer, kTensorMap };
+
+using Buffer = std::span<char>;  // in device memory
+
+// Enqueues the program without waiting for anything, so a stream capture can record it.
+void RunProgram(std::span<const int64_t> program, std::span<const LoadedKernel> kernels,
+                std::span<const Buffer> buffers, CUstream stream);
+
+}  // namespace jax_sparse_attn

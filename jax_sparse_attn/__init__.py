@@ -1,0 +1,10 @@
+"""Fast sparse attention for JAX."""
+
+from ._attention import block_sparse_attention
+from ._combine import combine
+from ._config import Config
+from ._packing import Packing
+from ._primitives.operation import FallbackWarning
+
+__version__ = "0.1.0"
+__all__ = ["Config", "FallbackWarning", "Packing", "block_sparse_attention", "combine"]

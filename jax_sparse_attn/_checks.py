@@ -1,0 +1,103 @@
+"""Argument checks. Each error names the argument, what it was and what was expected."""
+
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any, Literal, get_args
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+Implementation = Literal["cuda", "reference"]
+INT32_MAX = 2**31 - 1
+
+
+def _describe(value: Any) -> str:
+    if isinstance(value, jax.core.Tracer):
+        return "a traced value (close over it, or mark it static)"
+    return repr(value)
+
+
+def static_int(name: str, value: Any, minimum: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be a Python integer, got {_describe(value)}")
+    if int(value) < minimum:
+        raise ValueError(f"{name} must be at least {minimum}, got {value}")
+    return int(value)
+
+
+def static_bool(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} must be True or False, got {_describe(value)}")
+    return bool(value)
+
+
+def static_float(name: str, value: Any) -> float:
+    try:
+        if isinstance(value, str | bytes):
+            raise TypeError
+        number = float(value)
+    except TypeError:
+        raise TypeError(f"{name} must be a Python number, got {_describe(value)}") from None
+    if not math.isfinite(number):
+        raise ValueError(f"{name} must be finite, got {number}")
+    return number
+
+
+def implementation(value: Any) -> Implementation | None:
+    if value is not None and not (isinstance(value, str) and value in get_args(Implementation)):
+        raise ValueError(f"implementation must be None, 'cuda' or 'reference', got {value!r}")
+    return value  # type: ignore[return-value]
+
+
+def _array(name: str, value: Any, kind: type, kind_name: str) -> Any:
+    """Host data stays NumPy, so that its type has not been narrowed yet."""
+    if not isinstance(value, jax.Array):
+        traced = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value))
+        try:
+            value = jnp.asarray(value) if traced else np.asarray(value)
+        except (TypeError, ValueError) as error:
+            raise TypeError(f"{name} must be an array of {kind_name}: {error}") from None
+    if not jnp.issubdtype(value.dtype, kind):
+        raise TypeError(f"{name} must be an array of {kind_name}, got type {value.dtype}")
+    return value
+
+
+def floats(name: str, value: Any) -> jax.Array:
+    array = jnp.asarray(_array(name, value, jnp.floating, "floats"))
+    if array.dtype.itemsize < 2:
+        raise TypeError(f"{name} must hold floats of at least 16 bits, got type {array.dtype}")
+    return array
+
+
+def integers(name: str, value: Any) -> Any:
+    return _array(name, value, jnp.integer, "integers")
+
+
+def int32s(name: str, value: Any) -> jax.Array:
+    """Narrow integers of any type. Those that do not fit saturate; they never wrap into range."""
+    array = integers(name, value)
+    limits = jnp.iinfo(array.dtype)
+    if limits.max > INT32_MAX:
+        low, high = (array.dtype.type(end) for end in (max(limits.min, -INT32_MAX), INT32_MAX))
+        array = array.clip(low, high)
+    return jnp.asarray(array.astype(np.int32))
+
+
+def shape(name: str, array: Any, axes: str, expected: Sequence[int | None]) -> None:
+    """`axes` names the dimensions, such as "B T N H". None matches any size."""
+    sizes = zip(array.shape, expected, strict=False)
+    if array.ndim != len(expected) or any(want not in (None, got) for got, want in sizes):
+        names = axes.split()[-len(expected) :] if expected else []
+        parts = [n if size is None else f"{n}={size}" for n, size in zip(names, expected, strict=True)]
+        raise ValueError(f"{name} must have shape [{', '.join(parts)}], got {list(array.shape)}")
+
+
+def sinks(value: Any, heads: int) -> jax.Array:
+    """Return at least float32 sinks. A sink of -inf does nothing, so None becomes that."""
+    if value is None:
+        return jnp.full(heads, -jnp.inf, jnp.float32)
+    array = floats("sinks", value)
+    shape("sinks", array, "N", [heads])
+    return array if array.dtype.itemsize >= 4 else array.astype(jnp.float32)

@@ -1,0 +1,67 @@
+"""The public function that merges attention over disjoint key sets."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from . import _checks
+from ._checks import Implementation
+from ._config import Config, config_or_default
+from ._primitives.combine import COMBINE
+
+
+def combine(
+    outputs: ArrayLike,
+    residuals: ArrayLike,
+    *,
+    sinks: ArrayLike | None = None,
+    implementation: Implementation | None = None,
+    config: Config | None = None,
+) -> tuple[jax.Array, jax.Array]:
+    """Merge attention over P disjoint key sets into attention over their union.
+
+    Args:
+        outputs: [P, ..., N, H], each computed without sinks.
+        residuals: their lse, [P, ..., N]. A part whose lse is -inf is ignored, whatever its output
+            holds.
+        sinks: [N]; the output is multiplied by sigmoid(lse - sink).
+        implementation: as for `block_sparse_attention`.
+        config: see `Config`.
+
+    Returns:
+        The output [..., N, H] in the type of `outputs`, and its float32 lse [..., N].
+    """
+    outputs, residuals = _checks.floats("outputs", outputs), _checks.floats("residuals", residuals)
+    if outputs.ndim < 3:
+        raise ValueError(f"outputs must have shape [P, ..., N, H], got {list(outputs.shape)}")
+    if residuals.shape != outputs.shape[:-1]:
+        raise ValueError(
+            f"residuals must have shape {list(outputs.shape[:-1])}, that of outputs without H, "
+            f"got {list(residuals.shape)}"
+        )
+    return _combine(
+        outputs,
+        residuals,
+        None if sinks is None else _checks.sinks(sinks, outputs.shape[-2]),
+        implementation=_checks.implementation(implementation),
+        config=config_or_default(config),
+    )
+
+
+@functools.partial(jax.jit, static_argnames=("implementation", "config"))
+def _combine(
+    outputs: jax.Array, residuals: jax.Array, sinks: jax.Array | None, **options: Any
+) -> tuple[jax.Array, jax.Array]:
+    parts, *tokens, heads, head_dim = outputs.shape
+    rows = (parts, 1, math.prod(tokens), heads)
+    output, lse = COMBINE(
+        outputs.reshape(*rows, head_dim),
+        residuals.reshape(rows).astype(jnp.float32),
+        _checks.sinks(sinks, heads)[None],
+        **options,
+    )
+    return output.reshape(outputs.shape[1:]), lse.reshape(residuals.shape[1:])

@@ -1,0 +1,46 @@
+"""Settings that most callers never touch."""
+
+import dataclasses
+import re
+
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from . import _checks
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Config:
+    """How the kernels run. It is hashable, so it can be a static argument of `jax.jit`.
+
+    Attributes:
+        partial_dtype: the type of partial results in the workspace: the query's (the default), or
+            float32, which saves one rounding and doubles their memory traffic.
+        max_workspace_bytes: the most scratch memory that one call may take, at any length.
+        arch: the GPU to lower for, such as "sm_90". The default is the first local GPU.
+    """
+
+    partial_dtype: DTypeLike | None = None
+    max_workspace_bytes: int = 2 << 30
+    arch: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.partial_dtype is not None:
+            expected = "partial_dtype must be None, bfloat16, float16 or float32"
+            try:
+                dtype = jnp.dtype(self.partial_dtype)
+            except TypeError:
+                raise TypeError(f"{expected}, got {self.partial_dtype!r}") from None
+            if dtype.name not in ("bfloat16", "float16", "float32"):
+                raise ValueError(f"{expected}, got {dtype.name}")
+            object.__setattr__(self, "partial_dtype", dtype)
+        limit = _checks.static_int("max_workspace_bytes", self.max_workspace_bytes, minimum=1)
+        object.__setattr__(self, "max_workspace_bytes", limit)
+        if self.arch is not None and not re.fullmatch(r"sm_\d{2,3}[af]?", str(self.arch)):
+            raise ValueError(f"arch must be None or a name such as 'sm_90', got {self.arch!r}")
+
+
+def config_or_default(config: Config | None) -> Config:
+    if config is not None and not isinstance(config, Config):
+        raise TypeError(f"config must be a Config or None, got {type(config).__name__}")
+    return config or Config()

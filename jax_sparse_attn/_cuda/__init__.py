@@ -1,0 +1,1 @@
+"""At lowering: choose kernel variants, size the workspace and describe the launches."""

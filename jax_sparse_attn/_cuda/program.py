@@ -1,0 +1,80 @@
+"""Describe a list of launches for the handler. csrc/program.h gives the encoding."""
+
+import enum
+import struct
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from .._kernels.signatures import parameter_kinds
+from .installed import FFI_TARGET, Kernel
+
+
+class _Word(enum.IntEnum):
+    ZERO = 0
+    LAUNCH = 1
+    VALUE = 2
+    POINTER = 3
+    TENSOR_MAP = 4
+
+
+_VALUE_FORMATS = {"int": "<i4x", "long": "<q", "float": "<f4x"}
+
+
+class Place(NamedTuple):
+    """A byte in one of a call's buffers, which are numbered by operands and then results."""
+
+    buffer: int
+    offset: int = 0
+
+    def plus(self, offset: int) -> "Place":
+        return Place(self.buffer, self.offset + offset)
+
+
+class TensorMap(NamedTuple):
+    """A TMA descriptor for 16-bit elements. Axes run from the contiguous one outward."""
+
+    base: Place
+    dims: Sequence[int]
+    box: Sequence[int]
+    strides: Sequence[int]  # in bytes, without the contiguous axis
+
+
+def _encode(kind: str, value: Any) -> Sequence[int]:
+    if kind == "tensor_map":
+        base, dims, box, strides = value
+        return (_Word.TENSOR_MAP, *base, len(dims), *dims, *box, *strides)
+    if kind in _VALUE_FORMATS:
+        return (_Word.VALUE, *struct.unpack("<q", struct.pack(_VALUE_FORMATS[kind], value)))
+    return (_Word.POINTER, *value)
+
+
+class Program:
+    """Commands that one custom call runs in order."""
+
+    def __init__(self) -> None:
+        self._kernels: dict[str, int] = {}
+        self._words: list[int] = []
+
+    def zero(self, place: Place, size: int) -> None:
+        self._words += (_Word.ZERO, *place, size)
+
+    def launch(self, kernel: Kernel, blocks: int, values: dict[str, Any]) -> None:
+        """Launch with the `values` that the kernel's signature names.
+
+        The handler cuts a persistent kernel's `blocks` to what the device runs at once.
+        """
+        index = self._kernels.setdefault(kernel.handle, len(self._kernels))
+        self._words += (_Word.LAUNCH, index, blocks)
+        for name, kind in parameter_kinds(kernel.variant.signature).items():
+            self._words += _encode(kind, values[name])
+
+    def call(
+        self, operands: Sequence[jax.Array], results: Sequence[jax.ShapeDtypeStruct]
+    ) -> Sequence[jax.Array]:
+        """Run the program. Results, and so workspace, start with arbitrary contents."""
+        words = np.array(self._words, np.int64)
+        call = jax.ffi.ffi_call(FFI_TARGET, results)
+        return call(*operands, kernels=" ".join(self._kernels), program=words)

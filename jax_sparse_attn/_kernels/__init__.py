@@ -1,0 +1,5 @@
+"""The CuTe DSL kernels and their build.
+
+At run time only `catalog` and `signatures` are imported, and they need no DSL. The build imports
+this folder as a top-level package, without JAX, so all imports in it are relative.
+"""

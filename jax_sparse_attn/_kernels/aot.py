@@ -1,0 +1,118 @@
+"""Compile one catalog variant to a cubin, without a GPU.
+
+A kernel's module defines `Kernel(variant)`, with `threads`, `shared_bytes`, `blocks_per_sm`
+(0 unless the grid is persistent) and a `run(parameters)` method that holds the device code.
+"""
+
+import dataclasses
+import hashlib
+import importlib
+import re
+import subprocess
+import tempfile
+import warnings
+from pathlib import Path
+from typing import Any
+
+import cutlass
+import nvidia
+from cutlass import Constexpr, Float32, Int32, Int64, cute
+from cutlass._mlir import ir
+from cutlass.experimental.cuda import tensor_map
+
+from .catalog import Variant
+from .common import ptx
+from .signatures import PARAMETER_BYTES, parameter_kinds
+
+_SCALARS = {"int": Int32, "long": Int64, "float": Float32, "address": Int64, "table": Int64}
+
+
+class _GridConstant:
+    """Passes a tensor map by value, so that TMA reads it where the launch put it."""
+
+    def __init__(self, descriptor: tensor_map.TensorMap) -> None:
+        self.descriptor = descriptor
+
+    def __extract_mlir_values__(self) -> list[ir.Value]:
+        return [self.descriptor.value]
+
+    def __new_from_mlir_values__(self, values: list[ir.Value]) -> "_GridConstant":
+        return _GridConstant(dataclasses.replace(self.descriptor, value=values[0]))
+
+    def __extract_mlir_attributes__(self) -> list[ir.DictAttr]:
+        return [ir.DictAttr.get({"cuda.grid_constant": ir.UnitAttr.get()})]
+
+
+def _host_value(kind: str, scalar: Any) -> Any:
+    """Only the type matters: the launcher encodes the real tensor maps."""
+    if kind != "tensor_map":
+        return scalar
+    return _GridConstant(
+        tensor_map.create_tensor_map_tiled(scalar, cutlass.Float16, [64, 64], [8], [64, 64])
+    )
+
+
+def _device_value(kind: str, value: Any) -> Any:
+    if kind == "tensor_map":
+        value = value.descriptor.get_ptr().toint()
+    ptx.keep(value)  # the DSL would drop an unused parameter from the signature
+    return ptx.table(value) if kind == "table" else value
+
+
+@cute.kernel
+def _entry(kernel: Constexpr, signature: Constexpr, values: tuple) -> None:
+    kinds = parameter_kinds(signature).values()
+    kernel.run(signature(*map(_device_value, kinds, values)))
+
+
+@cute.jit
+def _stub(kernel: Constexpr, variant: Constexpr, scalars: tuple) -> None:
+    """Traced to fix the kernel's signature and block size; never run."""
+    values = tuple(map(_host_value, parameter_kinds(variant.signature).values(), scalars))
+    _entry.set_name_prefix(variant.kernel)
+    _entry(kernel, variant.signature, values).launch(
+        grid=(1, 1, 1), block=(kernel.threads, 1, 1), min_blocks_per_mp=kernel.blocks_per_sm
+    )
+
+
+def _resources(cubin: Path) -> dict[str, int]:
+    """Registers per thread, and bytes of stack, which is where spills go."""
+    [tool] = [path for root in nvidia.__path__ for path in Path(root).glob("cu*/bin/cuobjdump")]
+    report = subprocess.check_output([tool, "--dump-resource-usage", cubin], text=True)
+    [(registers, stack)] = re.findall(r"REG:(\d+) STACK:(\d+)", report)
+    return {"registers": int(registers), "spill_bytes": int(stack)}
+
+
+@dataclasses.dataclass(frozen=True)
+class Compiled:
+    cubin: bytes
+    ptx: str
+    manifest: dict[str, Any]  # what the launcher and the kernel listing need
+
+
+def compile_variant(variant: Variant) -> Compiled:
+    module = importlib.import_module(f".{variant.folder}.{variant.kernel}", __package__)
+    kernel, kinds = module.Kernel(variant), parameter_kinds(variant.signature).values()
+    scalars = tuple(_SCALARS.get(kind, Int64)(0) for kind in kinds)
+    with tempfile.TemporaryDirectory() as dump:
+        options = f"--gpu-arch {variant.arch} --keep-cubin --keep-ptx --dump-dir {dump}"
+        warnings.filterwarnings("ignore", "Skip auto `preferred_smem_carveout`")  # needs a GPU
+        compiled = cute.compile(_stub, kernel, variant, scalars, options=options)
+        cubin, text = compiled.__cubin__, compiled.__ptx__
+        Path(dump, "kernel").write_bytes(cubin)
+        resources = _resources(Path(dump, "kernel"))
+    [(symbol, parameters)] = re.findall(r"\.entry (\w+)\((.*?)\)", text, re.DOTALL)
+    sizes = [
+        int(bits) // 8 * int(count or 1)
+        for bits, count in re.findall(r"\.[busf](\d+) [^\n\[]*(?:\[(\d+)\])?", parameters)
+    ]
+    if sizes != (declared := [PARAMETER_BYTES[kind] for kind in kinds]):
+        raise RuntimeError(f"{variant.name} has parameters of {sizes} bytes, not {declared}")
+    manifest = {
+        "symbol": symbol,
+        "sha256": hashlib.sha256(cubin).hexdigest(),
+        "threads": kernel.threads,
+        "shared_bytes": kernel.shared_bytes,
+        "blocks_per_sm": kernel.blocks_per_sm,
+    }
+    return Compiled(cubin, text, manifest | resources)

@@ -1,0 +1,116 @@
+"""Build the catalog's cubins. CMake runs this as `python -m _kernels.build OUTPUT`."""
+
+import argparse
+import ast
+import hashlib
+import importlib.metadata
+import json
+import multiprocessing
+import os
+import shutil
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from pathlib import Path
+
+from .catalog import Variant, matching
+
+_HERE = Path(__file__).parent
+
+
+def cache_directory() -> Path:
+    """Holds a cubin, its PTX and its manifest for each version of each variant."""
+    default = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "jax_sparse_attn")
+    return Path(os.environ.get("JAX_SPARSE_ATTN_BUILD_CACHE", default))
+
+
+def _add_sources(path: Path, found: set[Path]) -> None:
+    """Add a file and all that it imports from this package."""
+    if path in found or not path.exists():
+        return
+    found.add(path)
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom) and node.level:
+            base = path.parents[node.level - 1].joinpath(*(node.module or "").split("."))
+            for target in (base, *(base / alias.name for alias in node.names)):
+                _add_sources(target.with_suffix(".py"), found)
+
+
+def cache_key(variant: Variant) -> str:
+    """Changes whenever the variant's cubin could."""
+    sources: set[Path] = set()
+    _add_sources(_HERE / "aot.py", sources)
+    _add_sources(_HERE / variant.folder / f"{variant.kernel}.py", sources)
+    sources.discard(_HERE / "catalog.py")  # all that it says of this variant is in the repr
+    texts = [importlib.metadata.version("nvidia-cutlass-dsl"), variant.name, repr(variant.family)]
+    texts += [path.read_text() for path in sorted(sources)]
+    return hashlib.sha256("\0".join(texts).encode()).hexdigest()[:32]
+
+
+def _compile(variant: Variant, entry: Path) -> str:
+    from .aot import compile_variant  # importing the DSL takes seconds
+
+    start = time.monotonic()
+    try:
+        compiled = compile_variant(variant)
+    except Exception as error:  # the DSL's errors do not survive pickling
+        raise RuntimeError(f"{variant.name} did not compile:\n{error}") from error
+    with tempfile.TemporaryDirectory(dir=entry.parent) as scratch:
+        staged = Path(scratch, "entry")
+        staged.mkdir()
+        (staged / "kernel.cubin").write_bytes(compiled.cubin)
+        (staged / "kernel.ptx").write_text(compiled.ptx)
+        (staged / "kernel.json").write_text(json.dumps(compiled.manifest))
+        if not entry.exists():  # another build may have been faster
+            staged.rename(entry)
+    report = "{registers} registers, {spill_bytes} bytes spilled".format(**compiled.manifest)
+    return f"{variant.name}: {report}, {time.monotonic() - start:.1f} s"
+
+
+def build(variants: list[Variant], output: Path, jobs: int) -> None:
+    """Make `output` hold exactly these variants, compiling those that the cache lacks."""
+    cache = cache_directory()
+    cache.mkdir(parents=True, exist_ok=True)
+    entries = {variant: cache / cache_key(variant) for variant in variants}
+    stale = {variant: entry for variant, entry in entries.items() if not entry.exists()}
+    print(f"{len(variants)} kernels, {len(stale)} to compile", flush=True)
+    with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as pool:
+        futures = [pool.submit(_compile, *item) for item in stale.items()]
+        try:
+            for done, future in enumerate(as_completed(futures), 1):
+                print(f"[{done}/{len(stale)}] {future.result()}", flush=True)
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    for old in output.glob("sm_*/*.cubin"):
+        old.unlink()
+    manifests = {}
+    for variant, entry in entries.items():
+        (output / variant.arch).mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(entry / "kernel.cubin", output / f"{variant.name}.cubin")
+        manifests[variant.name] = json.loads((entry / "kernel.json").read_text())
+    output.mkdir(parents=True, exist_ok=True)
+    (output / "manifest.json").write_text(json.dumps(manifests, indent=1))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("output", type=Path)
+    parser.add_argument(
+        "--filter",
+        default=os.environ.get("JAX_SPARSE_ATTN_KERNELS", ""),
+        help="build the variants whose name matches this regular expression; 'none' builds none",
+    )
+    parser.add_argument("--jobs", type=int, default=min(8, len(os.sched_getaffinity(0))))
+    arguments = parser.parse_args()
+    try:
+        variants = matching(arguments.filter)
+    except ValueError as error:
+        parser.error(str(error))
+    if not variants and arguments.filter != "none":
+        parser.error(f"no kernel matches {arguments.filter!r}; use 'none' to build no kernels")
+    build(variants, arguments.output, arguments.jobs)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,82 @@
+"""Every kernel variant that the wheel holds. It drives the build, dispatch and the GPU tests."""
+
+import dataclasses
+import itertools
+import re
+from collections.abc import Iterator
+
+from . import signatures
+from .signatures import Tiling
+
+HEAD_DIMS = (64, 128)
+BLOCK_SIZES = (64, 128)
+ATTENTION_DTYPES = ("bfloat16", "float16")
+COMBINE_DTYPES = (*ATTENTION_DTYPES, "float32")
+
+
+@dataclasses.dataclass(frozen=True)
+class Family:
+    """A set of attention kernels written for one kind of tensor core."""
+
+    name: str  # also the folder that holds its source
+    tiling: Tiling
+    archs: tuple[str, ...]  # compiler targets
+
+
+FAMILIES = (Family("sm90", Tiling(crews=3, rows=64), ("sm_90a",)),)
+
+
+@dataclasses.dataclass(frozen=True)
+class Variant:
+    """One cubin. Features that are None are run-time values, or do not concern the kernel."""
+
+    kernel: str  # its module's name
+    signature: type
+    folder: str  # where that module is
+    arch: str
+    family: Family | None = None  # None if it serves every family
+    dtype: str | None = None
+    head_dim: int | None = None
+    block_size: int | None = None
+
+    @property
+    def name(self) -> str:
+        """Such as `sm_90a/attend_tiles.sm90.bfloat16.h128.b128`; also the cubin's path."""
+        parts = (
+            self.kernel,
+            self.family and self.family.name,
+            self.dtype,
+            self.head_dim and f"h{self.head_dim}",
+            self.block_size and f"b{self.block_size}",
+        )
+        return f"{self.arch}/{'.'.join(part for part in parts if part)}"
+
+
+def _variants() -> Iterator[Variant]:
+    attention = {"attend_tiles": signatures.AttendTiles, "attend_strays": signatures.AttendStrays}
+    for family in FAMILIES:
+        for arch in family.archs:
+            yield Variant("plan_tiles", signatures.PlanTiles, "common", arch, family)
+            yield Variant("plan_slabs", signatures.PlanSlabs, "common", arch, family)
+            for (kernel, signature), *features in itertools.product(
+                attention.items(), ATTENTION_DTYPES, HEAD_DIMS, BLOCK_SIZES
+            ):
+                yield Variant(kernel, signature, family.name, arch, family, *features)
+    for arch in ARCHS:
+        yield Variant("plan_buckets", signatures.PlanBuckets, "common", arch)
+        yield Variant("plan_rounds", signatures.PlanRounds, "common", arch)
+        for dtype in COMBINE_DTYPES:
+            yield Variant("combine", signatures.Combine, "common", arch, dtype=dtype)
+
+
+ARCHS = tuple(sorted({arch for family in FAMILIES for arch in family.archs}))
+CATALOG = tuple(_variants())
+
+
+def matching(pattern: str) -> list[Variant]:
+    """The variants whose name contains a match of the regular expression."""
+    try:
+        expression = re.compile(pattern)
+    except re.error as error:
+        raise ValueError(f"{pattern!r} is not a regular expression: {error}") from None
+    return [variant for variant in CATALOG if expression.search(variant.name)]

@@ -1,0 +1,255 @@
+"""Attention on accumulators as mma.sync and wgmma lay them out.
+
+A warp holds 16 rows. A thread holds rows `lane // 4` and `lane // 4 + 8`, its two halves, and in
+each the columns 8i + 2 * (lane % 4) and the next, as elements 4i + 2 * half and the next. The four
+threads that share a row are a quad.
+
+A partial result keeps that order, so that neither its writer nor its reader shuffles: it is a
+series of 16-byte vectors per thread, and the eight threads of two rows fill a 128-byte line.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import cutlass
+from cutlass import Boolean, Constexpr, Float32, Int32, Int64, const_expr, cute, range_constexpr
+
+from . import ptx, softmax
+
+HALVES = range(2)
+
+
+class Rows(NamedTuple):
+    """A thread's share of the running attention of its two rows."""
+
+    sums: cute.Tensor  # weighted values
+    peak: cute.Tensor  # [2]
+    total: cute.Tensor  # [2]: over this thread's columns only
+
+
+def empty_rows(sums: cute.Tensor) -> Rows:
+    rows = Rows(sums, cute.make_rmem_tensor(2, Float32), cute.make_rmem_tensor(2, Float32))
+    rows.sums.fill(0.0)
+    rows.peak.fill(-ptx.INF)
+    rows.total.fill(0.0)
+    return rows
+
+
+def elements(accumulator: cute.Tensor, half: int) -> list[int]:
+    """Where one row's columns are, from left to right."""
+    return [i for i in range(cute.size(accumulator)) if i // 2 % 2 == half]
+
+
+def row_values(accumulator: cute.Tensor, half: int) -> list[Float32]:
+    return [accumulator[i] for i in elements(accumulator, half)]
+
+
+def quad_sum(value: Float32) -> Float32:
+    value += cute.arch.shuffle_sync_bfly(value, 1)
+    return value + cute.arch.shuffle_sync_bfly(value, 2)
+
+
+def row_peak(scores: cute.Tensor, half: int, scale_log2: Float32, wanted: Any) -> Float32:
+    value = softmax.largest(row_values(scores, half))
+    for distance in (1, 2):
+        value = cute.arch.fmax(value, cute.arch.shuffle_sync_bfly(value, distance))
+    return softmax.candidate_peak(value * scale_log2, wanted)
+
+
+def exponentiate(scores: cute.Tensor, half: int, scale_log2: Float32, bias: Float32) -> Float32:
+    """Turn one row's scores into weights, in place, and return this thread's sum of them."""
+    for i in elements(scores, half):
+        scores[i] = ptx.exp2(scores[i] * scale_log2 + bias)
+    weights = row_values(scores, half)
+    return sum(weights[2::2], weights[0]) + sum(weights[3::2], weights[1])
+
+
+def round_weights(scores: cute.Tensor, dtype: type) -> list[Int32]:
+    """The weights as the A operand of the next product: four registers for each 16 keys."""
+    return ptx.pack(dtype, [scores[i] for i in range(cute.size(scores))])
+
+
+@cute.jit
+def raise_peaks(rows: Rows, candidates: Sequence[Float32]) -> None:
+    moves = [softmax.outgrows(candidates[half], rows.peak[half]) for half in HALVES]
+    if cute.arch.vote_any_sync(moves[0] | moves[1]):
+        for half in range_constexpr(2):
+            rows.peak[half], factor = softmax.move_peak(candidates[half], rows.peak[half])
+            rows.total[half] *= factor
+            _scale(rows.sums, half, factor)
+
+
+def _scale(sums: cute.Tensor, half: int, factor: Float32) -> None:
+    for i in elements(sums, half):
+        sums[i] *= factor
+
+
+def _hide_columns(scores: cute.Tensor, half: int, limit: Int32) -> None:
+    limit -= 2 * (cute.arch.lane_idx() & 3)
+    for i in elements(scores, half):
+        scores[i] = ptx.select(i // 4 * 8 + i % 2 < limit, scores[i], -ptx.INF)
+
+
+@cute.jit
+def softmax_step(
+    rows: Rows,
+    scores: cute.Tensor,
+    wanted: Sequence[Boolean],
+    limits: Sequence[Int32],
+    scale_log2: Float32,
+) -> None:
+    """Turn a block's scores into weights. A row that wants the block sees its first `limit` keys."""
+    cut = [wanted[half] & (limits[half] < 2 * cute.size(scores)) for half in HALVES]
+    if cute.arch.vote_any_sync(cut[0] | cut[1]):
+        for half in range_constexpr(2):
+            _hide_columns(scores, half, limits[half])
+    raise_peaks(rows, [row_peak(scores, half, scale_log2, wanted[half]) for half in HALVES])
+    for half in range_constexpr(2):
+        bias = ptx.select(wanted[half], -rows.peak[half], -ptx.INF)
+        rows.total[half] += exponentiate(scores, half, scale_log2, bias)
+
+
+def softmax_block(scores: cute.Tensor, scale_log2: Float32) -> list[tuple[Float32, Float32]]:
+    """Turn the scores of a lone block into weights; return each row's 1 / total and log2 lse."""
+    results = []
+    for half, peak in enumerate([row_peak(scores, half, scale_log2, True) for half in HALVES]):
+        total = quad_sum(exponentiate(scores, half, scale_log2, -peak))
+        factor = ptx.select(total == 0.0, 0.0, cute.arch.rcp_approx(total))
+        results.append((factor, peak + ptx.log2(total)))
+    return results
+
+
+def _partial_vectors(p: Any, row: Int32, sums: cute.Tensor, dtype: type) -> list[Int64]:
+    """The addresses of this thread's vectors in one row of the partial results."""
+    count = cute.size(sums) // 2 * dtype.width // 128
+    in_line = (row & 1) * 64 + (cute.arch.lane_idx() & 3) * 16
+    first = p.partials + Int64(row >> 1) * (128 * count) + in_line
+    return [first + 128 * i for i in range(count)]
+
+
+def _store_partial(
+    p: Any, sums: cute.Tensor, half: int, factor: Float32, row: Int32, live: Boolean, dtype: type
+) -> None:
+    words = ptx.pack(dtype, [value * factor for value in row_values(sums, half)])
+    for i, address in enumerate(_partial_vectors(p, row, sums, dtype)):
+        ptx.store_if(live, address, words[4 * i : 4 * i + 4], ".cs")
+
+
+@cute.jit
+def store_partials(
+    p: Any,
+    sums: cute.Tensor,
+    results: Sequence[tuple[Float32, Float32]],
+    first_row: Int32,
+    live: Sequence[Boolean],
+    dtype: Constexpr,
+) -> None:
+    """Write partial rows `first_row` and `first_row + 8`, given what `softmax_block` returned."""
+    for half in range_constexpr(2):
+        (factor, lse), row = results[half], first_row + 8 * half
+        leader = live[half] & (cute.arch.lane_idx() & 3 == 0)
+        ptx.store_if(leader, p.partial_lse + Int64(row) * 4, [lse])
+        if p.wide_partials != 0:
+            _store_partial(p, sums, half, factor, row, live[half], Float32)
+        else:
+            _store_partial(p, sums, half, factor, row, live[half], dtype)
+
+
+def _merge_batch(
+    p: Any, rows: Rows, sources: Sequence[Sequence[tuple[Boolean, Int32]]], dtype: type
+) -> None:
+    """Add some partial results to each half. All their loads are in flight together."""
+    lses, words = [], []
+    for half in HALVES:
+        missing = Float32(-ptx.INF)
+        lses.append(
+            [ptx.load_if(ok, p.partial_lse + Int64(row) * 4, missing) for ok, row in sources[half]]
+        )
+        words.append(
+            [
+                [ptx.stream_in_if(ok, at) for at in _partial_vectors(p, row, rows.sums, dtype)]
+                for ok, row in sources[half]
+            ]
+        )
+    raise_peaks(
+        rows, [softmax.candidate_peak(softmax.largest(lses[h]), sources[h][0][0]) for h in HALVES]
+    )
+    for half in HALVES:
+        for (ok, _), lse, vectors in zip(sources[half], lses[half], words[half], strict=True):
+            weight = ptx.select(ok, ptx.exp2(lse - rows.peak[half]), 0.0)
+            rows.total[half] += 0.25 * weight  # each thread of the quad adds a share
+            values = [value for vector in vectors for value in ptx.unpack(dtype, vector)]
+            for i, value in zip(elements(rows.sums, half), values, strict=True):
+                rows.sums[i] += weight * value
+
+
+def _find_partial(p: Any, slot: Int32, entry: Int32, count: Int32) -> Int32:
+    return ptx.load_if(entry < count, ptx.address_of(p.strays, slot * p.top_k + entry), Int32(0))
+
+
+@cute.jit
+def _merge_all(
+    p: Any,
+    rows: Rows,
+    slots: Sequence[Int32],
+    counts: Sequence[Int32],
+    offsets: Sequence[Int32],
+    dtype: Constexpr,
+) -> None:
+    batch = const_expr(32 // dtype.width)  # as many as fit the registers that scores have freed
+    most = cute.arch.warp_redux_sync(cutlass.max(counts[0], counts[1]), "max")
+    for first in cutlass.range(0, most, batch, unroll=1):
+        sources = [
+            [
+                (first + i < counts[h], _find_partial(p, slots[h], first + i, counts[h]) + offsets[h])
+                for i in range(batch)
+            ]
+            for h in HALVES
+        ]
+        _merge_batch(p, rows, sources, dtype)
+
+
+@cute.jit
+def merge_strays(
+    p: Any,
+    rows: Rows,
+    slots: Sequence[Int32],
+    live: Sequence[Boolean],
+    offsets: Sequence[Int32],
+    dtype: Constexpr,
+) -> None:
+    """Add the partial results of the tokens at `slots`. `offsets` lead from a stray to its row."""
+    counts = [
+        ptx.load_if(live[half], ptx.address_of(p.stray_count, slots[half]), Int32(0))
+        for half in HALVES
+    ]
+    if p.wide_partials != 0:
+        _merge_all(p, rows, slots, counts, offsets, Float32)
+    else:
+        _merge_all(p, rows, slots, counts, offsets, dtype)
+
+
+def _transpose_quad(words: list[Int32]) -> list[Int32]:
+    """Thread i's word j becomes thread j's word i."""
+    for distance in (1, 2):
+        upper = cute.arch.lane_idx() & distance != 0
+        for low in (i for i in range(4) if not i & distance):
+            a, b = words[low], words[low + distance]
+            received = cute.arch.shuffle_sync_bfly(ptx.select(upper, a, b), distance)
+            words[low] = ptx.select(upper, received, a)
+            words[low + distance] = ptx.select(upper, b, received)
+    return words
+
+
+def store_output(
+    p: Any, rows: Rows, half: int, row: Int32, sink: Float32, live: Boolean, dtype: type
+) -> None:
+    """Finish one half and write it to `row` of the output and the lse."""
+    quad = cute.arch.lane_idx() & 3
+    factor, lse = softmax.finish_row(rows.peak[half], quad_sum(rows.total[half]), sink)
+    ptx.store_if(live & (quad == 0), p.lse + Int64(row) * 4, [lse])
+    words = ptx.pack(dtype, [value * factor for value in row_values(rows.sums, half)])
+    words = [ptx.select(lse == -ptx.INF, 0, word) for word in words]  # its sums may be NaN
+    address = p.output + Int64(row) * (16 * len(words)) + 16 * quad
+    for i in range(0, len(words), 4):
+        ptx.store_if(live, address + 16 * i, _transpose_quad(words[i : i + 4]))

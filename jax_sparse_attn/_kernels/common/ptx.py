@@ -1,0 +1,149 @@
+"""Single instructions that the DSL lacks, and small arithmetic helpers, for every architecture."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import cutlass
+from cutlass import AddressSpace, BFloat16, Boolean, Float16, Float32, Int32, Int64, cute
+from cutlass._mlir.dialects import llvm
+
+INF = float("inf")
+LOG2_E = 1.4426950408889634
+DTYPES = {"bfloat16": BFloat16, "float16": Float16, "float32": Float32}
+SUFFIXES = {BFloat16: "bf16", Float16: "f16"}
+_CONSTRAINTS = {Int32: "r", cutlass.Uint32: "r", Int64: "l", Float32: "f"}
+
+
+class Static:
+    """Marks an object of compile-time choices, so that run-time control flow may use it."""
+
+    def __extract_mlir_values__(self) -> list[Any]:
+        return []
+
+    def __new_from_mlir_values__(self, values: list[Any]) -> "Static":
+        return self
+
+
+def asm(text: str, *inputs: Any, outputs: Sequence[type] = (), pure: bool = False) -> list[Any]:
+    """Inline PTX. `$0`, `$1`, ... name the outputs and then the inputs."""
+    values = [Int32(x) if isinstance(x, int | Boolean) else cutlass.as_numeric(x) for x in inputs]
+    constraints = [f"={_CONSTRAINTS[kind]}" for kind in outputs]
+    constraints += [_CONSTRAINTS[type(value)] for value in values]
+    types = [kind.mlir_type for kind in outputs]
+    packed = llvm.StructType.get_literal(types) if len(types) > 1 else next(iter(types), None)
+    result = llvm.inline_asm(
+        packed,
+        [value.ir_value() for value in values],
+        text,
+        ",".join(constraints if pure else [*constraints, "~{memory}"]),
+        has_side_effects=not pure,
+    )
+    if len(types) == 1:
+        return [outputs[0](result)]
+    return [kind(llvm.extractvalue(types[i], result, [i])) for i, kind in enumerate(outputs)]
+
+
+def operands(first: int, count: int) -> str:
+    """A vector operand for `asm`, such as `{$0, $1}`."""
+    return "{" + ", ".join(f"${first + i}" for i in range(count)) + "}"
+
+
+def keep(value: Any) -> None:
+    """Count as a use of `value`, at no cost."""
+    asm("", value)
+
+
+def table(address: Int64) -> cute.Tensor:
+    """View global memory as a list of int32."""
+    pointer = cute.make_ptr(Int32, address, AddressSpace.gmem, assumed_align=4)
+    return cute.make_tensor(pointer, cute.make_layout(2**31 - 1))
+
+
+def address_of(tensor: cute.Tensor, index: Any = 0) -> Int32 | Int64:
+    """An element's address: 32 bits in shared memory, 64 in global memory."""
+    return (tensor.iterator + index).toint()
+
+
+def select(condition: Any, if_true: Any, if_false: Any) -> Any:
+    """A branch-free choice. One of the values may be a Python number."""
+    kind = type(cutlass.as_numeric(if_false if isinstance(if_true, int | float) else if_true))
+    return kind(cutlass.select_(Boolean(condition), kind(if_true), kind(if_false)))
+
+
+def divide(a: Any, b: Any) -> tuple[Int32, Int32]:
+    """Quotient and remainder of values that are not negative, without sign corrections."""
+    quotient = Int32(cutlass.Uint32(a) // cutlass.Uint32(b))
+    return quotient, a - quotient * b
+
+
+def load(address: Int64, kind: type = Int32) -> Any:
+    """Read 32 bits that no thread of this kernel writes."""
+    return asm("ld.global.nc.b32 $0, [$1];", address, outputs=[kind], pure=True)[0]
+
+
+def load_if(condition: Any, address: Int64, default: Any) -> Any:
+    """Read 32 bits, or give `default` without touching memory."""
+    text = "{ .reg .pred p; setp.ne.b32 p, $1, 0; mov.b32 $0, $3; @p ld.global.b32 $0, [$2]; }"
+    return asm(text, condition, address, default, outputs=[type(default)])[0]
+
+
+def stream_in_if(condition: Any, address: Int64) -> list[Int32]:
+    """Read 16 bytes that will not be needed again, or give zeros without touching memory."""
+    clear = " ".join(f"mov.b32 ${i}, 0;" for i in range(4))
+    read = f"@p ld.global.cs.v4.b32 {operands(0, 4)}, [$5];"
+    text = f"{{ .reg .pred p; setp.ne.b32 p, $4, 0; {clear} {read} }}"
+    return asm(text, condition, address, outputs=[Int32] * 4)
+
+
+def store_if(condition: Any, address: Int64, words: Sequence[Any], hint: str = "") -> None:
+    """Write one, two or four 32-bit values. The hint ".cs" marks them as first to leave L2."""
+    vector = f".v{len(words)}" if len(words) > 1 else ""
+    write = f"@p st.global{hint}{vector}.b32 [$1], {operands(2, len(words))};"
+    asm(f"{{ .reg .pred p; setp.ne.b32 p, $0, 0; {write} }}", condition, address, *words)
+
+
+def copy_async(shared: Int32, source: Int64, size: Any = 16) -> None:
+    """Start a 16-byte copy to shared memory. Bytes past `size` are zeroed, not read."""
+    asm("cp.async.cg.shared.global [$0], [$1], 16, $2;", shared, source, size)
+
+
+def load_matrices(shared: Int32, transposed: bool = False) -> list[Int32]:
+    """ldmatrix of four 8 x 8 matrices; lanes 8i to 8i + 7 name the rows of matrix i."""
+    text = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.shared.b16 {operands(0, 4)}, [$4];"
+    return asm(text, shared, outputs=[Int32] * 4)
+
+
+def exp2(x: Float32) -> Float32:
+    return asm("ex2.approx.ftz.f32 $0, $1;", x, outputs=[Float32], pure=True)[0]
+
+
+def log2(x: Float32) -> Float32:
+    return asm("lg2.approx.ftz.f32 $0, $1;", x, outputs=[Float32], pure=True)[0]
+
+
+def pack(dtype: type, values: Sequence[Float32]) -> list[Int32]:
+    """Round to `dtype` and return the bits, in memory order, as 32-bit words."""
+    if dtype is Float32:
+        return [value.bitcast(Int32) for value in values]
+    text = f"cvt.rn.{SUFFIXES[dtype]}x2.f32 $0, $2, $1;"
+    pairs = zip(values[::2], values[1::2], strict=True)
+    return [asm(text, *pair, outputs=[Int32], pure=True)[0] for pair in pairs]
+
+
+def unpack(dtype: type, words: Sequence[Int32]) -> list[Float32]:
+    """The inverse of `pack`."""
+    if dtype is Float32:
+        return [word.bitcast(Float32) for word in words]
+    if dtype is BFloat16:
+        return [half.bitcast(Float32) for word in words for half in (word << 16, word & -65536)]
+    text = "{ .reg .b16 a, b; mov.b32 {a, b}, $2; cvt.f32.f16 $0, a; cvt.f32.f16 $1, b; }"
+    return [x for word in words for x in asm(text, word, outputs=[Float32] * 2, pure=True)]
+
+
+def warp_prefix_sum(value: Int32) -> tuple[Int32, Int32]:
+    """The sum over lower lanes, and the sum over the warp."""
+    running = value
+    for distance in (1, 2, 4, 8, 16):
+        below = cute.arch.shuffle_sync_up(running, distance)
+        running += select(cute.arch.lane_idx() >= distance, below, 0)
+    return running - value, cute.arch.shuffle_sync(running, 31)

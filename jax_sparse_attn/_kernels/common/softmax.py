@@ -1,0 +1,48 @@
+"""Online softmax, one row at a time, for any register layout.
+
+A row's state is a `peak`, in units of log2, and a `total` of 2 ** (logit - peak). The peak is -inf
+exactly when the row has attended to nothing, so NaN in an idle row is dropped and NaN in a live row
+is passed on.
+"""
+
+from collections.abc import Sequence
+
+from cutlass import Boolean, Float32, cute
+
+from . import ptx
+
+LOWEST = -3e38  # the peak of a row whose logits are all -inf or NaN
+SLACK = 8.0  # weights may reach 2 ** SLACK before the peak moves, which spares most rescaling
+
+
+def largest(values: Sequence[Float32]) -> Float32:
+    """The maximum, in four chains so that their latencies overlap."""
+    chains = list(values[:4])
+    for i, value in enumerate(values[4:]):
+        chains[i % 4] = cute.arch.fmax(chains[i % 4], value)
+    while len(chains) > 1:
+        chains.append(cute.arch.fmax(chains.pop(0), chains.pop(0)))
+    return chains[0]
+
+
+def candidate_peak(logit: Float32, wanted: Boolean | bool) -> Float32:
+    """What a largest logit, in units of log2, proposes as the row's peak."""
+    return ptx.select(wanted, cute.arch.fmax(logit, LOWEST), -ptx.INF)
+
+
+def outgrows(candidate: Float32, peak: Float32) -> Boolean:
+    return candidate > peak + SLACK
+
+
+def move_peak(candidate: Float32, peak: Float32) -> tuple[Float32, Float32]:
+    """The new peak, and the factor for all that was summed under the old one."""
+    moves = outgrows(candidate, peak)
+    return ptx.select(moves, candidate, peak), ptx.select(moves, ptx.exp2(peak - candidate), 1.0)
+
+
+def finish_row(peak: Float32, total: Float32, sink: Float32) -> tuple[Float32, Float32]:
+    """The factor that turns a row's sums into its output, and its natural lse."""
+    empty = (peak == -ptx.INF) | (total == 0.0)
+    factor = cute.arch.rcp_approx(total + ptx.exp2(sink * ptx.LOG2_E - peak))
+    lse = (peak + ptx.log2(total)) * (1 / ptx.LOG2_E)
+    return ptx.select(empty, 0.0, factor), ptx.select(empty, -ptx.INF, lse)

@@ -1,0 +1,28 @@
+"""Where a tile lies in the queries."""
+
+from typing import Any, NamedTuple
+
+import cutlass
+from cutlass import Int32
+
+from .ptx import divide
+
+
+class Tile(NamedTuple):
+    """Neighbouring tokens of one batch row, under one key-value head."""
+
+    batch: Int32
+    kv_head: Int32
+    first_query: Int32  # in the tokens flattened to [B * T]
+    tokens: Int32  # not positive for the tiles that pad a row's last segment
+    first_slot: Int32  # where its tokens are in this pass's tables
+
+
+def locate_tile(p: Any, index: Int32, crews: int) -> Tile:
+    """Find the pass's tile `index`, given a kernel's parameters."""
+    size = crews * p.crew_tokens
+    row_and_head, position = divide(p.first_tile + index, p.head_tiles)
+    batch, kv_head = divide(row_and_head, p.kv_heads)
+    token = position * size
+    tokens = cutlass.min(size, p.queries - token)
+    return Tile(batch, kv_head, batch * p.queries + token, tokens, index * size)

@@ -1,0 +1,15 @@
+"""Types for csrc/module.cc."""
+
+initialize: object
+execute: object
+
+def register_kernel(
+    name: str,
+    cubin: bytes,
+    symbol: str,
+    threads: int,
+    shared_bytes: int,
+    blocks_per_sm: int,
+    parameter_bytes: list[int],
+    /,
+) -> None: ...

@@ -1,0 +1,1 @@
+"""JAX primitives: abstract evaluation, batching, gradients, and a lowering per platform."""

@@ -1,0 +1,40 @@
+"""Options and fixtures. Tests that need a GPU skip, visibly, where there is none."""
+
+import os
+
+import pytest
+
+# Several test processes share one GPU.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+pytest.register_assert_rewrite("oracle", "backends")
+
+from backends import BACKENDS, KERNEL_BACKENDS  # noqa: E402
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--level",
+        choices=("quick", "full"),
+        default="quick",
+        help="'full' adds more GPU cases, and those that need tens of gigabytes",
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--level") == "quick":
+        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("full")])
+        items[:] = [item for item in items if not item.get_closest_marker("full")]
+
+
+@pytest.fixture(params=[backend.as_param() for backend in BACKENDS])
+def backend(request):
+    """Every implementation."""
+    with request.param.activate():
+        yield request.param
+
+
+@pytest.fixture(params=[backend.as_param() for backend in KERNEL_BACKENDS])
+def kernels(request):
+    """Every kernel family."""
+    with request.param.activate():
+        yield request.param
