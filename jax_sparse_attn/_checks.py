@@ -90,7 +90,9 @@ def shape(name: str, array: Any, axes: str, expected: Sequence[int | None]) -> N
     sizes = zip(array.shape, expected, strict=False)
     if array.ndim != len(expected) or any(want not in (None, got) for got, want in sizes):
         names = axes.split()[-len(expected) :] if expected else []
-        parts = [n if size is None else f"{n}={size}" for n, size in zip(names, expected, strict=True)]
+        parts = [
+            n if size is None else f"{n}={size}" for n, size in zip(names, expected, strict=True)
+        ]
         raise ValueError(f"{name} must have shape [{', '.join(parts)}], got {list(array.shape)}")
 
 

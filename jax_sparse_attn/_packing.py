@@ -41,7 +41,9 @@ class Packing:
         token = lax.broadcasted_iota(jnp.int32, ids.shape, axis)
         changes = jnp.asarray(ids[..., 1:] != ids[..., :-1])  # compared before any narrowing
         edge = jnp.ones((*ids.shape[:-1], min(size, 1)), bool)
-        is_first, is_last = (jnp.concatenate(parts, axis) for parts in ([edge, changes], [changes, edge]))
+        is_first, is_last = (
+            jnp.concatenate(parts, axis) for parts in ([edge, changes], [changes, edge])
+        )
         start = lax.cummax(jnp.where(is_first, token, 0), axis)
         end = lax.cummin(jnp.where(is_last, token + 1, size), axis, reverse=True)
         length = end - start

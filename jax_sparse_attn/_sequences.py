@@ -32,13 +32,12 @@ def check_layout(
 
     if given.packing is not None:
         return Layout(None, None, None, _check_packing(given, batch, queries))
-    only_key_lengths = given.query_seq_lengths is None and given.query_positions is None
-    if is_causal and queries == keys > 1 and only_key_lengths:
-        if given.key_value_seq_lengths is not None:
-            raise ValueError(
-                "a causal call with as many queries as keys got key_value_seq_lengths alone, which "
-                "would shift the mask of a padded batch; pass query_seq_lengths or query_positions too"
-            )
+    unplaced = given.query_seq_lengths is None and given.query_positions is None
+    if is_causal and queries == keys > 1 and unplaced and given.key_value_seq_lengths is not None:
+        raise ValueError(
+            "a causal call with as many queries as keys got key_value_seq_lengths alone, which "
+            "would shift the mask of a padded batch; also pass query_seq_lengths or query_positions"
+        )
     return Layout(
         checked("query_seq_lengths", given.query_seq_lengths, "B"),
         checked("key_value_seq_lengths", given.key_value_seq_lengths, "B"),
@@ -73,7 +72,9 @@ def key_ranges(
     """
 
     def clamped(lengths: jax.Array | None, size: int) -> jax.Array:
-        return jnp.full((1, 1), size, jnp.int32) if lengths is None else lengths.clip(0, size)[:, None]
+        return (
+            jnp.full((1, 1), size, jnp.int32) if lengths is None else lengths.clip(0, size)[:, None]
+        )
 
     if (packing := layout.packing) is not None:
         start = packing._key_start.clip(0, keys)
@@ -81,7 +82,9 @@ def key_ranges(
         position = length - 1 - packing._queries_after.clip(0)
     else:
         start = jnp.zeros((), jnp.int32)
-        after = clamped(layout.query_seq_lengths, queries) - 1 - jnp.arange(queries, dtype=jnp.int32)
+        after = (
+            clamped(layout.query_seq_lengths, queries) - 1 - jnp.arange(queries, dtype=jnp.int32)
+        )
         length = jnp.where(after < 0, 0, clamped(layout.key_value_seq_lengths, keys))
         position = length - 1 - after if layout.query_positions is None else layout.query_positions
     visible = position.clip(-1, length - 1) + 1 if is_causal else length

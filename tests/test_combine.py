@@ -37,7 +37,9 @@ def test_against_float64(backend, dtype, shape):
 def test_parts_add_up_to_the_whole(backend):
     case = make_case(is_causal=True, sinks=np.linspace(-2, 6, 8, dtype=np.float32))
     parts = [
-        backend.attend(*case.arrays[:3], np.where(case.indices % 3 == i, case.indices, -1), is_causal=True)
+        backend.attend(
+            *case.arrays[:3], np.where(case.indices % 3 == i, case.indices, -1), is_causal=True
+        )
         for i in range(3)
     ]
     outputs, residuals = map(jnp.stack, zip(*parts, strict=True))

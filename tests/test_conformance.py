@@ -138,7 +138,9 @@ def test_segment_ids(backend):
 def test_a_packing_slices_with_its_queries(backend):
     case = make_case(**LAYOUTS["packed causal"])
     order = np.random.default_rng(0).permutation(50)
-    packing = jsa.Packing(*(leaf[:, order] for leaf in vars(case.api_options()["packing"]).values()))
+    packing = jsa.Packing(
+        *(leaf[:, order] for leaf in vars(case.api_options()["packing"]).values())
+    )
     arrays = case.query[:, order], case.key, case.value, case.indices[:, order]
     results = backend.attend(*arrays, packing=packing, is_causal=True)
     assert_right([x[:, np.argsort(order)] for x in results], case)

@@ -263,6 +263,8 @@ def test_keys_past_4_gib(kernels):
     keys, far = 2**22 + 2**18, 2**15 + 2**11 - 20
     key, value = (random_on_device(seed, (keys, 4, 128))[None] for seed in (1, 2))
     small = make_case(kv_heads=4, group=16, head_dim=128, keys=20 * 128, filler=None)
-    small = small.replace(key=np.asarray(key[:, far * 128 :]), value=np.asarray(value[:, far * 128 :]))
+    small = small.replace(
+        key=np.asarray(key[:, far * 128 :]), value=np.asarray(value[:, far * 128 :])
+    )
     indices = np.where((small.indices >= 0) & (small.indices < 20), small.indices + far, -1)
     assert_right(kernels.attend(small.query, key, value, indices), small)

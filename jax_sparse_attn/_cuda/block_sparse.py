@@ -81,7 +81,14 @@ def _shared_values(schedule: Schedule, key_rows: int, scale: float) -> dict[str,
     places = {name: Place(index) for index, name in enumerate(_BUFFERS)}
     tables = {name: places["workspace"].plus(at) for name, at in schedule.offsets().items()}
     # A stray costs about as much as half a crew's step. A step that few crews take idles the rest.
-    quorums = (math.ceil(problem.crew_tokens * TUNE["crew"]), math.ceil(problem.crew_tokens * TUNE["tile"])) if schedule.has_strays else (1, 1)
+    quorums = (
+        (
+            math.ceil(problem.crew_tokens * TUNE["crew"]),
+            math.ceil(problem.crew_tokens * TUNE["tile"]),
+        )
+        if schedule.has_strays
+        else (1, 1)
+    )
     return {
         **problem._asdict(),
         **places,
@@ -111,7 +118,7 @@ def _add_pass(
     problem = schedule.problem
     segments = min(schedule.pass_segments, schedule.segments - first_segment)
     tiles, rounds = segments * schedule.segment_tiles, schedule.rounds(segments)
-    values = shared | {
+    values: dict[str, Any] = shared | {
         "first_tile": first_segment * schedule.segment_tiles,
         "segments": segments,
         "tokens": tiles * problem.tile_tokens,

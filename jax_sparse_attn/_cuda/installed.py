@@ -39,7 +39,9 @@ def register(native: Any, directory: Path) -> tuple[dict[Variant, Kernel], dict[
         return {}, dict.fromkeys(CATALOG, f"has no readable manifest ({error}); reinstall it")
     for variant in CATALOG:
         if (manifest := manifests.get(variant.name)) is None:
-            problems[variant] = "was left out of this build; rebuild without JAX_SPARSE_ATTN_KERNELS"
+            problems[variant] = (
+                "was left out of this build; rebuild without JAX_SPARSE_ATTN_KERNELS"
+            )
             continue
         kernel = Kernel(variant, manifest, directory / f"{variant.name}.cubin")
         cubin = kernel.path.read_bytes() if kernel.path.is_file() else b""

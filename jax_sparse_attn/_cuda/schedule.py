@@ -75,7 +75,7 @@ class Schedule:
 
     @property
     def segment_slabs(self) -> int:
-        """The most that a segment can need: every pair a stray, and every bucket's last slab thin."""
+        """The most that a segment can need: every pair a stray, every bucket's last slab thin."""
         tokens = min(self.segment_tiles * self.problem.tile_tokens, self.problem.queries)
         pairs = tokens * min(self.problem.top_k, self.buckets)
         return min(pairs, pairs // self.problem.crew_tokens + self.buckets)
@@ -167,9 +167,9 @@ def _segment_tiles(problem: Problem) -> int:
 
 def make_schedule(problem: Problem, budget: int) -> Schedule:
     # Where a list can name every block, a tile's steps cost no more than one full list.
-    if problem.keys > problem.top_k * problem.block_size:
-        if schedule := _largest_fit(problem, True, _segment_tiles(problem), budget):
-            return schedule
+    sparse = problem.keys > problem.top_k * problem.block_size
+    if sparse and (schedule := _largest_fit(problem, True, _segment_tiles(problem), budget)):
+        return schedule
     if schedule := _largest_fit(problem, False, problem.queries, budget):
         return schedule
     smallest = Schedule(problem, False, 1)

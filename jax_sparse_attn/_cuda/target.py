@@ -1,12 +1,11 @@
 """Find the kernels for a GPU and a call, or say what is missing."""
 
-import re
 from typing import Any, NamedTuple
 
 import jax
 
 from .._config import Config
-from .._kernels.catalog import CATALOG, FAMILIES, Family
+from .._kernels.catalog import CATALOG, FAMILIES, Family, capability, runs_on
 from . import installed
 
 
@@ -40,18 +39,6 @@ class Target(NamedTuple):
         return installed.KERNELS[variant]
 
 
-def _capability(arch: str) -> int:
-    return int(re.sub(r"\D", "", arch))
-
-
-def _runs_on(arch: str, capability: int) -> bool:
-    """A cubin runs on later GPUs of its major version, unless its target ends in "a"."""
-    built = _capability(arch)
-    if arch.endswith("a"):
-        return capability == built
-    return capability // 10 == built // 10 and capability >= built
-
-
 def local_arch() -> str | None:
     """The first local NVIDIA GPU, such as "sm_90"."""
     try:
@@ -68,7 +55,7 @@ def find_target(config: Config) -> Target:
         raise Unsupported("there is no GPU to choose kernels for; name one with Config(arch=...)")
     targets = [Target(family, arch) for family in FAMILIES for arch in family.archs]
     for target in targets:
-        if _runs_on(target.arch, _capability(gpu)):
+        if runs_on(target.arch, gpu):
             return target
-    offered = ", ".join(sorted({f"sm_{_capability(target.arch)}" for target in targets}))
+    offered = ", ".join(sorted({f"sm_{capability(target.arch)}" for target in targets}))
     raise Unsupported(f"there are kernels for {offered}, but none for {gpu}")

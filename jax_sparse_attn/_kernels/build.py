@@ -99,7 +99,7 @@ def main() -> None:
     parser.add_argument(
         "--filter",
         default=os.environ.get("JAX_SPARSE_ATTN_KERNELS", ""),
-        help="build the variants whose name matches this regular expression; 'none' builds none",
+        help="a regular expression for the variants' names, 'none', or a GPU as in 'for:sm_90'",
     )
     parser.add_argument("--jobs", type=int, default=min(8, len(os.sched_getaffinity(0))))
     arguments = parser.parse_args()
@@ -107,8 +107,6 @@ def main() -> None:
         variants = matching(arguments.filter)
     except ValueError as error:
         parser.error(str(error))
-    if not variants and arguments.filter != "none":
-        parser.error(f"no kernel matches {arguments.filter!r}; use 'none' to build no kernels")
     build(variants, arguments.output, arguments.jobs)
 
 

@@ -58,10 +58,10 @@ def _variants() -> Iterator[Variant]:
         for arch in family.archs:
             yield Variant("plan_tiles", signatures.PlanTiles, "common", arch, family)
             yield Variant("plan_slabs", signatures.PlanSlabs, "common", arch, family)
-            for (kernel, signature), *features in itertools.product(
+            for (kernel, signature), dtype, head_dim, size in itertools.product(
                 attention.items(), ATTENTION_DTYPES, HEAD_DIMS, BLOCK_SIZES
             ):
-                yield Variant(kernel, signature, family.name, arch, family, *features)
+                yield Variant(kernel, signature, family.name, arch, family, dtype, head_dim, size)
     for arch in ARCHS:
         yield Variant("plan_buckets", signatures.PlanBuckets, "common", arch)
         yield Variant("plan_rounds", signatures.PlanRounds, "common", arch)
@@ -73,10 +73,33 @@ ARCHS = tuple(sorted({arch for family in FAMILIES for arch in family.archs}))
 CATALOG = tuple(_variants())
 
 
+def capability(arch: str) -> int:
+    """90 for "sm_90" or "sm_90a"."""
+    return int(re.sub(r"\D", "", arch))
+
+
+def runs_on(arch: str, gpu: str) -> bool:
+    """A cubin runs on later GPUs of its major version, unless its target ends in "a"."""
+    built, present = capability(arch), capability(gpu)
+    if arch.endswith("a"):
+        return present == built
+    return present // 10 == built // 10 and present >= built
+
+
 def matching(pattern: str) -> list[Variant]:
-    """The variants whose name contains a match of the regular expression."""
+    """The variants that a filter selects.
+
+    A filter is a regular expression to search for in names, "none", or "for:" and a GPU such as
+    "sm_90", which selects all that runs there. Only a regular expression must select something.
+    """
+    if pattern == "none":
+        return []
+    if gpu := re.fullmatch(r"for:(sm_\d+)", pattern):
+        return [variant for variant in CATALOG if runs_on(variant.arch, gpu[1])]
     try:
-        expression = re.compile(pattern)
+        variants = [variant for variant in CATALOG if re.search(pattern, variant.name)]
     except re.error as error:
         raise ValueError(f"{pattern!r} is not a regular expression: {error}") from None
-    return [variant for variant in CATALOG if expression.search(variant.name)]
+    if not variants:
+        raise ValueError(f"no kernel's name matches {pattern!r}")
+    return variants

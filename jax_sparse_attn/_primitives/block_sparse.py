@@ -15,7 +15,10 @@ def _abstract_eval(query: Any, key: Any, *_: Any) -> list[Any]:
     if (rows := math.prod(key.shape[:2])) >= INT32_MAX:
         raise ValueError(f"key has {rows} tokens over all batch rows; the limit is {INT32_MAX - 1}")
     sharding = query.sharding.update(spec=query.sharding.spec[:3])
-    return [query, query.update(shape=query.shape[:3], dtype=jnp.dtype("float32"), sharding=sharding)]
+    return [
+        query,
+        query.update(shape=query.shape[:3], dtype=jnp.dtype("float32"), sharding=sharding),
+    ]
 
 
 def _fold_operands(operands: Arrays, axes: MappedAxes, size: int, copy_shared: bool) -> Arrays:

@@ -11,7 +11,9 @@ _BATCH_AXES = (1, 1, 0)
 
 def _abstract_eval(outputs: Any, residuals: Any, _: Any) -> list[Any]:
     return [
-        aval.update(shape=aval.shape[1:], sharding=aval.sharding.update(spec=aval.sharding.spec[1:]))
+        aval.update(
+            shape=aval.shape[1:], sharding=aval.sharding.update(spec=aval.sharding.spec[1:])
+        )
         for aval in (outputs, residuals)
     ]
 

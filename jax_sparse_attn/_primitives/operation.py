@@ -141,7 +141,11 @@ class Operation:
         return operation(*operands)
 
     def _reference_gradients(self, *arrays: jax.Array, **options: Any) -> Arrays:
-        cotangents, floats, rest = arrays[:2], arrays[2 : 2 + self._floats], arrays[2 + self._floats :]
+        cotangents, floats, rest = (
+            arrays[:2],
+            arrays[2 : 2 + self._floats],
+            arrays[2 + self._floats :],
+        )
         _, pull_back = jax.vjp(lambda *floats: self._reference(*floats, *rest, **options), *floats)
         return pull_back(cotangents)
 

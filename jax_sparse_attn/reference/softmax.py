@@ -10,11 +10,10 @@ def compute_dtype(array: jax.Array) -> jnp.dtype:
 
 
 def softmax(logits: jax.Array, mask: jax.Array, sinks: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Return the weights along the last axis, scaled by sigmoid(lse - sink), and the float32 lse."""
+    """Return the weights along the last axis, times sigmoid(lse - sink), and the float32 lse."""
     logits = jnp.where(mask, logits, -jnp.inf)
-    peak = lax.stop_gradient(logits.max(-1, initial=-jnp.inf))
-    empty = peak == -jnp.inf
-    peak = jnp.where(empty, 0, peak)
+    empty = (logits == -jnp.inf).all(-1)  # not from the peak: on a CPU, max may skip NaN
+    peak = jnp.where(empty, 0, lax.stop_gradient(logits.max(-1, initial=-jnp.inf)))
     weights = jnp.exp(logits - peak[..., None])
     total = jnp.where(empty, 1, weights.sum(-1))
     lse = peak + jnp.log(total)

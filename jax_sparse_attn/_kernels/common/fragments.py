@@ -64,7 +64,7 @@ def exponentiate(scores: cute.Tensor, half: int, scale_log2: Float32, bias: Floa
     return sum(weights[2::2], weights[0]) + sum(weights[3::2], weights[1])
 
 
-def round_weights(scores: cute.Tensor, dtype: type) -> list[Int32]:
+def round_weights(scores: cute.Tensor, dtype: Any) -> list[Int32]:
     """The weights as the A operand of the next product: four registers for each 16 keys."""
     return ptx.pack(dtype, [scores[i] for i in range(cute.size(scores))])
 
@@ -98,7 +98,7 @@ def softmax_step(
     limits: Sequence[Int32],
     scale_log2: Float32,
 ) -> None:
-    """Turn a block's scores into weights. A row that wants the block sees its first `limit` keys."""
+    """Turn a block's scores into weights. A row that wants it sees its first `limit` keys."""
     cut = [wanted[half] & (limits[half] < 2 * cute.size(scores)) for half in HALVES]
     if cute.arch.vote_any_sync(cut[0] | cut[1]):
         for half in range_constexpr(2):
@@ -119,7 +119,7 @@ def softmax_block(scores: cute.Tensor, scale_log2: Float32) -> list[tuple[Float3
     return results
 
 
-def _partial_vectors(p: Any, row: Int32, sums: cute.Tensor, dtype: type) -> list[Int64]:
+def _partial_vectors(p: Any, row: Int32, sums: cute.Tensor, dtype: Any) -> list[Int64]:
     """The addresses of this thread's vectors in one row of the partial results."""
     count = cute.size(sums) // 2 * dtype.width // 128
     in_line = (row & 1) * 64 + (cute.arch.lane_idx() & 3) * 16
@@ -128,7 +128,7 @@ def _partial_vectors(p: Any, row: Int32, sums: cute.Tensor, dtype: type) -> list
 
 
 def _store_partial(
-    p: Any, sums: cute.Tensor, half: int, factor: Float32, row: Int32, live: Boolean, dtype: type
+    p: Any, sums: cute.Tensor, half: int, factor: Float32, row: Int32, live: Boolean, dtype: Any
 ) -> None:
     words = ptx.pack(dtype, [value * factor for value in row_values(sums, half)])
     for i, address in enumerate(_partial_vectors(p, row, sums, dtype)):
@@ -156,7 +156,7 @@ def store_partials(
 
 
 def _merge_batch(
-    p: Any, rows: Rows, sources: Sequence[Sequence[tuple[Boolean, Int32]]], dtype: type
+    p: Any, rows: Rows, sources: Sequence[Sequence[tuple[Boolean, Int32]]], dtype: Any
 ) -> None:
     """Add some partial results to each half. All their loads are in flight together."""
     lses, words = [], []
@@ -201,7 +201,10 @@ def _merge_all(
     for first in cutlass.range(0, most, batch, unroll=1):
         sources = [
             [
-                (first + i < counts[h], _find_partial(p, slots[h], first + i, counts[h]) + offsets[h])
+                (
+                    first + i < counts[h],
+                    _find_partial(p, slots[h], first + i, counts[h]) + offsets[h],
+                )
                 for i in range(batch)
             ]
             for h in HALVES
@@ -242,7 +245,7 @@ def _transpose_quad(words: list[Int32]) -> list[Int32]:
 
 
 def store_output(
-    p: Any, rows: Rows, half: int, row: Int32, sink: Float32, live: Boolean, dtype: type
+    p: Any, rows: Rows, half: int, row: Int32, sink: Float32, live: Boolean, dtype: Any
 ) -> None:
     """Finish one half and write it to `row` of the output and the lse."""
     quad = cute.arch.lane_idx() & 3

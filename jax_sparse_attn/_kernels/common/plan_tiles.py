@@ -9,6 +9,8 @@ The order of steps (ascending) and of a token's strays (by window, then as liste
 that is all that the results' rounding depends on.
 """
 
+from typing import Any
+
 import cutlass
 from cutlass import Boolean, Int32, Int64, cute, range_constexpr
 from cutlass.memory import SmemAllocator
@@ -37,8 +39,8 @@ class Kernel:
             wanted: cute.struct.MemRange[Int32, WINDOW * self.columns]
             visible: cute.struct.MemRange[Int32, tiling.crews * tiling.rows]
 
-        self.shared = Shared
-        self.shared_bytes = Shared.size_in_bytes()
+        self.shared: Any = Shared
+        self.shared_bytes = self.shared.size_in_bytes()
 
     @cute.jit
     def run(self, p: PlanTiles) -> None:

@@ -24,7 +24,7 @@ class Static:
         return self
 
 
-def asm(text: str, *inputs: Any, outputs: Sequence[type] = (), pure: bool = False) -> list[Any]:
+def asm(text: str, *inputs: Any, outputs: Sequence[Any] = (), pure: bool = False) -> list[Any]:
     """Inline PTX. `$0`, `$1`, ... name the outputs and then the inputs."""
     values = [Int32(x) if isinstance(x, int | Boolean) else cutlass.as_numeric(x) for x in inputs]
     constraints = [f"={_CONSTRAINTS[kind]}" for kind in outputs]
@@ -109,7 +109,9 @@ def copy_async(shared: Int32, source: Int64, size: Any = 16) -> None:
 
 def load_matrices(shared: Int32, transposed: bool = False) -> list[Int32]:
     """ldmatrix of four 8 x 8 matrices; lanes 8i to 8i + 7 name the rows of matrix i."""
-    text = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.shared.b16 {operands(0, 4)}, [$4];"
+    text = (
+        f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.shared.b16 {operands(0, 4)}, [$4];"
+    )
     return asm(text, shared, outputs=[Int32] * 4)
 
 

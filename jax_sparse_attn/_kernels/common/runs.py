@@ -83,7 +83,9 @@ def _load_steps(
             with cute.arch.elect_one():
                 full, tile = ring.full(turn + i), feed.blocks + ring.slot(turn + i) * block_bytes
                 cute.arch.mbarrier_arrive_and_expect_tx(full, block_bytes)
-                load_block((p.key_map, p.value_map)[i], first_key, count, run.kv_head, shape, tile, full)
+                load_block(
+                    (p.key_map, p.value_map)[i], first_key, count, run.kv_head, shape, tile, full
+                )
         word = following
         turn += 2
 
@@ -99,7 +101,9 @@ def produce_runs(p: AttendTiles, feed: Feed, crews: Constexpr, shape: Constexpr)
         while begin < tile.tokens:
             header = (tile.first_slot + begin) * RUN_WORDS
             steps, end, key_start = p.runs[header], p.runs[header + 1], p.runs[header + 2]
-            run = Run(steps, begin, end, tile.batch, tile.kv_head, tile.first_query, tile.first_slot)
+            run = Run(
+                steps, begin, end, tile.batch, tile.kv_head, tile.first_query, tile.first_slot
+            )
             _announce(feed, run_turn, run)
             _load_steps(p, feed, run, key_start, block_turn, shape)
             run_turn += 1

@@ -11,10 +11,10 @@ The one ring guards two slots of keys and values. Every crew passes through ever
 not it has a slab there. Shared memory is the two slots, then each warp's query rows.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import cutlass
-from cutlass import Boolean, Int32, Int64, cute, range_constexpr
+from cutlass import Int32, Int64, cute
 from cutlass.memory import SmemAllocator
 
 from ..catalog import Variant
@@ -61,14 +61,17 @@ class Kernel:
             tiles: cute.struct.Align[cute.struct.MemRange[cutlass.Uint8, tile_bytes], 1024]
             ring: cute.struct.MemRange[Int64, 2 * slots]
 
-        self.shared = Shared
-        self.shared_bytes = Shared.size_in_bytes()
+        self.shared: Any = Shared
+        self.shared_bytes = self.shared.size_in_bytes()
 
     @cute.jit
     def run(self, p: AttendStrays) -> None:
         warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
         shared = SmemAllocator().allocate(self.shared)
-        blocks, ring = shared.tiles.data_ptr().toint(), make_ring(shared.ring.data_ptr(), self.slots)
+        blocks, ring = (
+            shared.tiles.data_ptr().toint(),
+            make_ring(shared.ring.data_ptr(), self.slots),
+        )
         if cute.arch.thread_idx()[0] == 0:
             ring.initialize(4 * self.crews)
         cute.arch.mbarrier_init_fence()

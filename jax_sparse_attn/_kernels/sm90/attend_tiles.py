@@ -16,6 +16,8 @@ The grid is persistent, with four warpgroups in a block.
 Shared memory is the three query tiles, then the ring of blocks.
 """
 
+from typing import Any
+
 import cutlass
 from cutlass import Boolean, Float32, Int32, Int64, cute, range_constexpr
 from cutlass.memory import SmemAllocator
@@ -52,8 +54,8 @@ class Kernel:
             block_ring: cute.struct.MemRange[Int64, 2 * slots]
             query_rings: cute.struct.MemRange[Int64, 2 * tiling.crews]
 
-        self.shared = Shared
-        self.shared_bytes = Shared.size_in_bytes()
+        self.shared: Any = Shared
+        self.shared_bytes = self.shared.size_in_bytes()
 
     @cute.jit
     def run(self, p: AttendTiles) -> None:
@@ -125,7 +127,9 @@ class Kernel:
             run = feed.read_run(turn)
             tokens, _, live = self.own_rows(p, run, crew)
             visible = [
-                ptx.load_if(live[h], ptx.address_of(p.visible, run.first_query + tokens[h]), Int32(0))
+                ptx.load_if(
+                    live[h], ptx.address_of(p.visible, run.first_query + tokens[h]), Int32(0)
+                )
                 for h in HALVES
             ]
             rows = fragments.empty_rows(self.products.accumulator(self.products.head_dim))

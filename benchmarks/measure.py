@@ -1,0 +1,92 @@
+"""Check and time one workload."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from tqdm import tqdm
+
+import jax_sparse_attn as jsa
+import patterns
+from jax_sparse_attn._accuracy import TOLERANCE, sampled_error
+from jax_sparse_attn._timing import median_seconds
+from kernel_times import kernel_seconds
+from peers import PEERS
+from workloads import Workload
+
+
+class WrongResult(Exception):
+    """An implementation disagrees with the reference, so its time would mean nothing."""
+
+
+def compile_ours(workload: Workload, operands: Sequence[jax.Array]) -> Any:
+    """On a GPU this is the kernels or an error, never the reference."""
+    config = jsa.Config(
+        partial_dtype=None if workload.partial_dtype == "input" else workload.partial_dtype,
+        max_workspace_bytes=workload.max_workspace_bytes,
+    )
+    attend = functools.partial(
+        jsa.block_sparse_attention,
+        block_size=workload.block_size,
+        is_causal=True,
+        implementation="cuda" if jax.default_backend() == "gpu" else "reference",
+        config=config,
+    )
+    return jax.jit(attend).lower(*operands).compile()
+
+
+def prepare(workload: Workload) -> tuple[Workload, list[jax.Array], int]:
+    """The workload at its pattern's sizes, its operands, and its useful FLOPs."""
+    lists = workload.lists()
+    workload = workload.sized_like(lists)
+    keys = patterns.attended_keys(lists, workload.block_size)
+    flops = 4 * workload.head_dim * (workload.heads // workload.kv_heads) * keys
+    return workload, [*workload.arrays(), jnp.asarray(lists)], flops
+
+
+def measure(name: str, workload: Workload, peers: Sequence[str], rounds: int) -> dict[str, Any]:
+    """Return the case's record. A peer that is absent or fails is reported and left out."""
+    progress = tqdm(total=len(peers) + rounds + 2, desc=f"{name}: lists", leave=False, disable=None)
+    workload, operands, flops = prepare(workload)
+
+    def check(output: jax.Array) -> float:
+        error = sampled_error(output, *operands, block_size=workload.block_size)
+        if not error <= TOLERANCE:
+            raise WrongResult(f"{error:.1f} roundings from the reference, limit {TOLERANCE}")
+        return error
+
+    def step(label: str) -> Any:
+        progress.set_description(f"{name}: {label}")
+        return progress.update()
+
+    step("checking")
+    ours = compile_ours(workload, operands)
+    functions: dict[str, Callable[[], Any]] = {"ours": functools.partial(ours, *operands)}
+    error, skipped = check(functions["ours"]()), {}
+    for peer in peers:
+        step(f"checking {peer}")
+        try:
+            contender = PEERS[peer](workload, operands)
+            result = jax.block_until_ready(contender.call())
+            if contender.output:
+                check(contender.output(result))
+            functions[peer] = contender.call
+        except Exception as failure:  # other people's code, which fails in many ways
+            skipped[peer] = f"{type(failure).__name__}: {failure}".splitlines()[0][:200]
+    seconds = median_seconds(functions, (step("timing") for _ in range(rounds)))
+    step("profiling")
+    kernels = kernel_seconds(functions["ours"])
+    progress.close()
+    return {
+        "case": name,
+        "workload": dataclasses.asdict(workload),
+        "flops": flops,
+        "error_in_roundings": error,
+        "workspace_bytes": ours.memory_analysis().temp_size_in_bytes,
+        "seconds": seconds,
+        "kernel_seconds": kernels,
+        "skipped": skipped,
+    }

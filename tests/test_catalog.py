@@ -1,0 +1,82 @@
+"""The built cubins, the build's cache keys, and what happens to a damaged installation."""
+
+import shutil
+import subprocess
+from pathlib import Path
+from unittest import mock
+
+import nvidia
+import pytest
+
+from jax_sparse_attn._cuda import installed
+from jax_sparse_attn._kernels import build
+from jax_sparse_attn._kernels.catalog import CATALOG, matching
+from lowering import attention_text
+
+INSTRUCTIONS = {"sm90": ("HGMMA", "UTMALDG")}
+MAX_SHARED_BYTES = {"sm90": 227 * 1024}
+ATTENTION = [variant for variant in CATALOG if variant.kernel.startswith("attend")]
+
+
+def test_every_variant_is_installed_and_none_spills():
+    assert installed.PROBLEMS == {}
+    assert len({variant.name for variant in CATALOG}) == len(installed.KERNELS) == len(CATALOG)
+    assert [v.name for v, k in installed.KERNELS.items() if k.manifest["spill_bytes"]] == []
+
+
+@pytest.mark.parametrize("variant", ATTENTION, ids=lambda variant: variant.name)
+def test_attention_uses_its_tensor_cores(variant):
+    tools = [path for root in nvidia.__path__ for path in Path(root).glob("cu*/bin/nvdisasm")]
+    kernel = installed.KERNELS[variant]
+    command = [*tools, shutil.which("nvdisasm")][0], "-c", kernel.path
+    sass = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    assert [name for name in INSTRUCTIONS[variant.family.name] if name not in sass] == []
+    assert kernel.manifest["shared_bytes"] <= MAX_SHARED_BYTES[variant.family.name]
+
+
+def test_filters():
+    assert matching("") == list(CATALOG)
+    assert matching("none") == matching("for:sm_75") == []
+    assert {variant.kernel for variant in matching("combine.*float16")} == {"combine"}
+    assert {variant.arch for variant in matching("for:sm_90")} == {"sm_90a"}
+
+
+def test_only_kernels_that_import_a_changed_file_are_recompiled(tmp_path, monkeypatch):
+    sources = shutil.copytree(Path(build.__file__).parent, tmp_path / "kernels")
+    monkeypatch.setattr(build, "_HERE", sources)
+    monkeypatch.setattr(build.importlib.metadata, "version", lambda _: "4.9.0")
+
+    def changed_by(name):
+        before = [build.cache_key(variant) for variant in CATALOG]
+        assert len(set(before)) == len(CATALOG)
+        with (sources / name).open("a") as file:
+            file.write("# changed\n")
+        return {v for v, key in zip(CATALOG, before, strict=True) if build.cache_key(v) != key}
+
+    assert changed_by("sm90/products.py") == {v for v in CATALOG if v.folder == "sm90"}
+    assert changed_by("common/plan_rounds.py") == set(matching("plan_rounds"))
+    assert changed_by("common/ptx.py") == set(CATALOG)
+    assert changed_by("catalog.py") == set()
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda cubin: cubin.unlink(), "missing or damaged .* reinstall"),
+        (lambda cubin: cubin.write_bytes(cubin.read_bytes()[:-1]), "missing or damaged"),
+        (lambda cubin: (cubin.parents[1] / "manifest.json").write_text("{}"), "left out"),
+        (
+            lambda cubin: (cubin.parents[1] / "manifest.json").write_text("{"),
+            "no readable manifest",
+        ),
+    ],
+)
+def test_a_damaged_installation_is_named(tmp_path, monkeypatch, damage, message):
+    [variant] = matching("sm_90a/plan_rounds")
+    copy = shutil.copytree(installed.KERNELS[variant].path.parents[1], tmp_path / "cubins")
+    damage(copy / f"{variant.name}.cubin")
+    kernels, problems = installed.register(mock.Mock(), copy)
+    monkeypatch.setattr(installed, "KERNELS", kernels)
+    monkeypatch.setattr(installed, "PROBLEMS", problems)
+    with pytest.raises(ValueError, match=message):
+        attention_text()

@@ -1,0 +1,95 @@
+"""The self-check, the kernel listing, the benchmark, and the code in the manual."""
+
+import csv
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from jax_sparse_attn import _self_check
+from jax_sparse_attn.__main__ import main
+from jax_sparse_attn._kernels.catalog import matching
+
+ROOT = Path(__file__).parents[1]
+
+
+def python(*arguments, cwd):
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(command, cwd=cwd, capture_output=True, text=True, check=False)
+
+
+def benchmark(*arguments, cwd):
+    return python(ROOT / "benchmarks/block_sparse.py", "tiny", "--rounds", 1, *arguments, cwd=cwd)
+
+
+def test_importing_needs_only_jax(tmp_path):
+    code = "import sys, jax_sparse_attn.__main__; print({'cutlass', 'torch'} & set(sys.modules))"
+    assert python("-c", code, cwd=tmp_path).stdout.strip() == "set()"
+
+
+def test_self_check(tmp_path):
+    result = python("-m", "jax_sparse_attn", cwd=tmp_path)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert re.search(
+        r"device: .*kernels:.*check: ok.*sparse .* ms.*dense .* ms", result.stdout, re.S
+    )
+
+
+@pytest.mark.parametrize("error", [0.5, np.nan])
+def test_self_check_fails_on_wrong_results(monkeypatch, capsys, error):
+    attend = _self_check.block_sparse_attention
+    monkeypatch.setattr(
+        _self_check, "block_sparse_attention", lambda *a, **k: attend(*a, **k) + error
+    )
+    assert not _self_check.check_and_time(_self_check.make_operands(256, 2, 1, 4), "reference")
+    assert "check: FAILED" in capsys.readouterr().out
+
+
+def test_listing(capsys):
+    assert main(["kernels", "attend.*h64", "--csv"]) == 0
+    rows = list(csv.DictReader(capsys.readouterr().out.splitlines()))
+    assert [row["kernel"] for row in rows] == [variant.name for variant in matching("attend.*h64")]
+    assert all(int(row["registers"]) > 0 and int(row["shared_bytes"]) > 0 for row in rows)
+    assert main(["kernels"]) == 0
+    assert len({len(line) for line in capsys.readouterr().out.splitlines()}) == 1
+
+
+@pytest.mark.parametrize(("pattern", "message"), [("(", "not a regular"), ("xyz", "no kernel's")])
+def test_listing_refuses_a_bad_filter(capsys, pattern, message):
+    with pytest.raises(SystemExit):
+        main(["kernels", pattern])
+    assert message in capsys.readouterr().err
+
+
+def test_benchmark_on_stored_lists(tmp_path):
+    np.save(tmp_path / "lists.npy", np.broadcast_to([0, 0, -1], (2, 200, 1, 3)))
+    arguments = "--pattern", "lists.npy", "--heads", 2, "--peers", "dense", "reference"
+    result = benchmark(*arguments, "--json", "out.json", cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+    [case] = json.loads((tmp_path / "out.json").read_text())["cases"]
+    assert case["flops"] == 4 * 64 * 2 * 2 * (64 * 65 // 2 + 136 * 64)
+    assert set(case["seconds"]) == {"ours", "dense", "reference"}
+    assert "TFLOP/s" in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [(["--pattern", "lost.npy"], "lost.npy is not one of"), (["--kv-heads", 3], "must divide")],
+)
+def test_benchmark_refuses_bad_input(tmp_path, arguments, message):
+    result = benchmark(*arguments, cwd=tmp_path)
+    assert result.returncode != 0
+    assert message in result.stderr
+    assert "Traceback" not in result.stderr
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/api.md"])
+def test_the_manual_runs(tmp_path, page):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)
+    assert blocks
+    result = python("-W", "error", "-c", "\n".join(blocks), cwd=tmp_path)
+    assert result.returncode == 0, result.stderr

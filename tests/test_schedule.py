@@ -1,0 +1,64 @@
+"""The host's worst-case sizing, which is all that keeps the kernels inside the workspace."""
+
+import numpy as np
+import pytest
+
+from jax_sparse_attn._cuda.schedule import ZEROED_TABLES, Problem, make_schedule
+from jax_sparse_attn._kernels.catalog import FAMILIES
+
+
+def random_schedule(seed):
+    rng = np.random.default_rng(seed)
+
+    def size(high):
+        return int(np.exp(rng.uniform(0, np.log(high + 1))))
+
+    problem = Problem(
+        batch=size(40),
+        queries=size(200_000),
+        keys=size(2**12) * size(2**10),
+        kv_heads=size(8),
+        group=size(64),
+        head_dim=int(rng.choice([64, 128])),
+        top_k=size(128),
+        block_size=int(rng.choice([64, 128])),
+        partial_bytes=int(rng.choice([2, 4])),
+        tiling=FAMILIES[seed % len(FAMILIES)].tiling,
+    )
+    budget = size(2**14) * (2 << 20)
+    return make_schedule(problem, budget), budget, rng
+
+
+@pytest.mark.parametrize("first_seed", range(0, 2000, 500))
+def test_any_lists_fit(first_seed):
+    seen_rounds = 0
+    for seed in range(first_seed, first_seed + 500):
+        schedule, budget, rng = random_schedule(seed)
+        problem, segments, most = schedule.problem, schedule.pass_segments, schedule.segment_slabs
+        assert schedule.workspace_bytes <= budget
+        assert schedule.head_tiles * problem.tile_tokens >= problem.queries
+        assert schedule.offsets()["partials"] < 2**31
+        assert segments * most * problem.tiling.rows < 2**31
+        assert tuple(schedule.offsets())[: len(ZEROED_TABLES)] == ZEROED_TABLES
+        rounds = schedule.rounds(segments)
+        assert rounds <= segments
+        seen_rounds += rounds > 1
+
+        # What plan_rounds does, for the fullest segments and for uneven ones.
+        for slabs in (np.full(segments, most), rng.choice([0, most // 3, most], segments)):
+            ends = slabs.cumsum()
+            index = np.minimum((ends - slabs) // schedule.round_slabs, rounds - 1)
+            assert np.diff(index, prepend=0).max() <= 1
+            assert np.bincount(index, slabs).max() <= schedule.capacity
+    assert seen_rounds > 10
+
+
+def test_segment_slabs_bounds_the_thinnest_packing():
+    for seed in range(300):
+        schedule, _, rng = random_schedule(seed)
+        problem = schedule.problem
+        if schedule.has_strays:
+            tokens = min(problem.queries, schedule.segment_tiles * problem.tile_tokens)
+            pairs = tokens * min(problem.top_k, schedule.buckets)
+            sizes = rng.multinomial(pairs, np.full(schedule.buckets, 1 / schedule.buckets))
+            assert (-(-sizes // problem.crew_tokens)).sum() <= schedule.segment_slabs
