@@ -27,6 +27,7 @@ def compile_ours(workload: Workload, operands: Sequence[jax.Array]) -> Any:
     config = jsa.Config(
         partial_dtype=None if workload.partial_dtype == "input" else workload.partial_dtype,
         max_workspace_bytes=workload.max_workspace_bytes,
+        portable=workload.kernels == "portable",
     )
     attend = functools.partial(
         jsa.block_sparse_attention,

@@ -25,6 +25,7 @@ class Workload:
     dtype: str = "bfloat16"
     partial_dtype: str = "input"
     max_workspace_bytes: int = 2 << 30
+    kernels: str = "tuned"
 
     def lists(self) -> np.ndarray:
         """A stored pattern brings its own batch, tokens, key-value heads and top_k."""

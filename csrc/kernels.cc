@@ -1,5 +1,6 @@
 #include "kernels.h"
 
+#include <algorithm>
 #include <climits>
 #include <map>
 #include <mutex>
@@ -26,12 +27,15 @@ LoadedKernel LoadOn(CUdevice device, Entry& entry) {
     CU(cuLibraryGetKernel, &entry.handle, library, kernel.symbol.c_str());
   }
   CUfunction function;
-  int sms;
+  int sms, resident;
   CU(cuKernelGetFunction, &function, entry.handle);
   CU(cuKernelSetAttribute, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, kernel.shared_bytes,
      entry.handle, device);
   CU(cuDeviceGetAttribute, &sms, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, device);
-  return {&kernel, function, kernel.blocks_per_sm ? kernel.blocks_per_sm * sms : INT_MAX};
+  CU(cuOccupancyMaxActiveBlocksPerMultiprocessor, &resident, function, kernel.threads,
+     kernel.shared_bytes);
+  const unsigned per_sm = std::min<unsigned>(std::max(resident, 1), kernel.blocks_per_sm);
+  return {&kernel, function, per_sm ? per_sm * sms : INT_MAX};
 }
 
 }  // namespace

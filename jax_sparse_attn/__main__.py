@@ -4,8 +4,10 @@ import argparse
 import sys
 
 from . import __version__
+from ._kernels.catalog import FAMILIES
 from ._listing import list_kernels
-from ._self_check import self_check
+from ._report import report
+from ._self_check import check_family
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -14,13 +16,22 @@ def main(argv: list[str] | None = None) -> int:
         description="Without a command: show the device and its kernels, check them and time them.",
     )
     parser.add_argument("--version", action="version", version=__version__)
+    parser.add_argument(
+        "--timeout", type=float, default=300, help="seconds for each kernel family (default: 300)"
+    )
     commands = parser.add_subparsers(dest="command")
+    check = commands.add_parser("check", help="check one kernel family, in this process")
+    check.add_argument("family", choices=[*(family.name for family in FAMILIES), "reference"])
     listing = commands.add_parser("kernels", help="list kernels with registers, memory and spills")
     listing.add_argument("filter", nargs="?", default="", help="a regular expression for names")
     listing.add_argument("--csv", action="store_true", help="print CSV instead of a table")
     arguments = parser.parse_args(argv)
     if arguments.command is None:
-        return 0 if self_check() else 1
+        if not 0 < arguments.timeout < 1e6:
+            parser.error(f"--timeout must be a positive number of seconds, got {arguments.timeout}")
+        return 0 if report(arguments.timeout) else 1
+    if arguments.command == "check":
+        return 0 if check_family(arguments.family) else 1
     try:
         list_kernels(arguments.filter, arguments.csv, sys.stdout)
     except ValueError as error:

@@ -18,11 +18,14 @@ class Config:
             float32, which saves one rounding and doubles their memory traffic.
         max_workspace_bytes: the most scratch memory that one call may take, at any length.
         arch: the GPU to lower for, such as "sm_90". The default is the first local GPU.
+        portable: use the portable kernels, even on a GPU that has tuned ones. Setting the
+            environment variable JAX_SPARSE_ATTN_PORTABLE=1 does that for a whole process.
     """
 
     partial_dtype: DTypeLike | None = None
     max_workspace_bytes: int = 2 << 30
     arch: str | None = None
+    portable: bool = False
 
     def __post_init__(self) -> None:
         if self.partial_dtype is not None:
@@ -36,6 +39,7 @@ class Config:
             object.__setattr__(self, "partial_dtype", dtype)
         limit = _checks.static_int("max_workspace_bytes", self.max_workspace_bytes, minimum=1)
         object.__setattr__(self, "max_workspace_bytes", limit)
+        object.__setattr__(self, "portable", _checks.static_bool("portable", self.portable))
         if self.arch is not None and not re.fullmatch(r"sm_\d{2,3}[af]?", str(self.arch)):
             raise ValueError(f"arch must be None or a name such as 'sm_90', got {self.arch!r}")
 

@@ -1,20 +1,18 @@
 """Run the main job on this machine: show the kernels chosen, check them and time them."""
 
 import functools
-import platform
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from . import __version__
 from ._accuracy import TOLERANCE, sampled_error
 from ._attention import block_sparse_attention
-from ._checks import Implementation
+from ._combine import combine
 from ._config import Config
 from ._cuda.block_sparse import choose
-from ._cuda.target import Unsupported, find_target, local_arch
+from ._cuda.target import Unsupported
 from ._timing import median_seconds
 
 BLOCK = 128
@@ -30,6 +28,10 @@ def _lists(tokens: int, kv_heads: int, top_k: int) -> np.ndarray:
 
 
 def make_operands(tokens: int, heads: int, kv_heads: int, top_k: int) -> list[jax.Array]:
+    print(
+        f"job: {tokens:,} tokens, {heads} / {kv_heads} heads of size 128, "
+        f"top-{top_k} blocks of {BLOCK}, causal, bfloat16"
+    )
     arrays = [
         jax.random.normal(jax.random.key(seed), (1, tokens, count, 128), jnp.bfloat16)
         for seed, count in enumerate((heads, kv_heads, kv_heads))
@@ -37,30 +39,33 @@ def make_operands(tokens: int, heads: int, kv_heads: int, top_k: int) -> list[ja
     return [*arrays, jnp.asarray(_lists(tokens, kv_heads, top_k))]
 
 
-def check_and_time(operands: list[jax.Array], implementation: Implementation) -> bool:
+def _attend_in_two_parts(*operands: jax.Array, **options: Any) -> jax.Array:
     query, key, value, indices = operands
-    print(
-        f"job: {query.shape[1]:,} tokens, {query.shape[2]} / {key.shape[2]} heads of size 128, "
-        f"top-{indices.shape[-1]} blocks of {BLOCK}, causal, bfloat16"
-    )
-    sparse = jax.jit(
-        functools.partial(block_sparse_attention, is_causal=True, implementation=implementation)
-    )
-    error = sampled_error(sparse(*operands), *operands)
-    passed = error <= TOLERANCE
-    verdict = "ok" if passed else "FAILED"
-    print(f"check: {verdict}; {error:.1f} roundings from the float32 reference, limit {TOLERANCE}")
-    if not passed:
-        return False
+    attend = functools.partial(block_sparse_attention, query, key, value, is_causal=True, **options)
+    parts = [attend(jnp.where(indices % 2 == i, indices, -1), return_residual=True) for i in (0, 1)]
+    outputs, residuals = map(jnp.stack, zip(*parts, strict=True))
+    return combine(outputs, residuals, **options)[0]
 
-    backend: Any = "cudnn" if implementation == "cuda" else "xla"
+
+def check_and_time(operands: list[jax.Array], **options: Any) -> bool:
+    """Print how right and how fast the implementation in `options` is; return if it is right."""
+    sparse = jax.jit(functools.partial(block_sparse_attention, is_causal=True, **options))
+    in_parts = jax.jit(functools.partial(_attend_in_two_parts, **options))
+    for name, function in (("attention", sparse), ("combine", in_parts)):
+        error = sampled_error(function(*operands), *operands)
+        verdict = "ok" if error <= TOLERANCE else "FAILED"
+        print(f"{name}: {verdict}; {error:.1f} roundings from the reference, limit {TOLERANCE}")
+        if verdict != "ok":
+            return False
+
+    backend: Any = "cudnn" if options["implementation"] == "cuda" else "xla"
     dense = jax.jit(
         functools.partial(jax.nn.dot_product_attention, is_causal=True, implementation=backend)
     )
-    functions = {f"sparse ({implementation})": lambda: sparse(*operands)}
+    functions = {"sparse": lambda: sparse(*operands)}
     try:
-        dense(query, key, value)
-        functions[f"dense ({backend})"] = lambda: dense(query, key, value)
+        dense(*operands[:3])
+        functions[f"dense ({backend})"] = lambda: dense(*operands[:3])
     except (RuntimeError, NotImplementedError) as failure:
         print(f"dense ({backend}): unavailable: {failure}")
     for name, seconds in median_seconds(functions, range(5)).items():
@@ -68,20 +73,21 @@ def check_and_time(operands: list[jax.Array], implementation: Implementation) ->
     return True
 
 
-def self_check() -> bool:
-    """Print a report, and return whether the results were right."""
-    print(
-        f"jax_sparse_attn {__version__}, jax {jax.__version__}, Python {platform.python_version()}"
-    )
-    print(f"device: {jax.devices()[0].device_kind} ({local_arch() or 'no NVIDIA GPU'})")
+def check_family(name: str) -> bool:
+    """Check "reference", or a kernel family that the local GPU runs."""
+    if name == "reference":
+        operands = make_operands(tokens=1024, heads=16, kv_heads=1, top_k=4)
+        return check_and_time(operands, implementation="reference")
+    config = Config(portable=name == "portable", max_workspace_bytes=1 << 30)
+    operands = make_operands(tokens=16384, heads=64, kv_heads=4, top_k=16)
     try:
-        find_target(Config())
-        operands = make_operands(tokens=32768, heads=64, kv_heads=4, top_k=16)
-        kernels, _ = choose([*operands[:3], None, operands[3]], Config(), BLOCK)
+        kernels, _ = choose([*operands[:3], None, operands[3]], config, BLOCK)
     except Unsupported as reason:
-        print(f"kernels: none, so the reference runs a small job: {reason}")
-        return check_and_time(
-            make_operands(tokens=1024, heads=16, kv_heads=1, top_k=4), "reference"
-        )
+        print(f"FAILED: {reason}")
+        return False
     print("kernels:", *(kernel.handle for kernel in kernels.values()), sep="\n  ")
-    return check_and_time(operands, "cuda")
+    family = kernels["attend_tiles"].variant.family
+    if not family or family.name != name:
+        print(f"FAILED: this GPU does not run the {name} kernels")
+        return False
+    return check_and_time(operands, implementation="cuda", config=config)

@@ -5,38 +5,44 @@ import dataclasses
 
 import pytest
 
+import built
 import jax_sparse_attn as jsa
-from jax_sparse_attn._cuda.target import Unsupported, find_target, local_arch
-from jax_sparse_attn._kernels.catalog import FAMILIES, Family
+from emulator import TENSOR_CORE, Schedule, emulate
+from jax_sparse_attn._cuda.target import local_arch, targets_for
+from jax_sparse_attn._kernels.catalog import FAMILIES, PORTABLE, SM100, Family
 
 
 @dataclasses.dataclass(frozen=True)
 class Backend:
+    name: str
     family: Family | None = None  # None is the reference
-    repeats: int = 100  # per thread, where a test looks for races
+    schedule: Schedule | None = None  # if it is emulated
+    full_only: bool = False
 
-    @property
-    def name(self):
-        return self.family.name if self.family else "reference"
+    def marks(self):
+        return [pytest.mark.gpu] * bool(self.family) + [pytest.mark.full] * self.full_only
 
     def as_param(self):
-        return pytest.param(self, id=self.name, marks=[pytest.mark.gpu] if self.family else [])
+        return pytest.param(self, id=self.name, marks=self.marks())
 
     def options(self, **config):
         """The keyword arguments that select this implementation."""
-        implementation = "cuda" if self.family else "reference"
-        return {"implementation": implementation, "config": jsa.Config(**config)}
+        arch = "sm_100" if self.schedule else None
+        return {
+            "implementation": "cuda" if self.family else "reference",
+            "config": jsa.Config(arch=arch, portable=self.family == PORTABLE, **config),
+        }
 
-    @contextlib.contextmanager
     def activate(self):
-        if self.family:
-            try:
-                runs_here = find_target(self.options()["config"]).family == self.family
-            except Unsupported:
-                runs_here = False
-            if not runs_here:
-                pytest.skip(f"needs a GPU for the {self.name} kernels; found {local_arch()}")
-        yield
+        """A context to run this implementation in. Skips the test if it cannot run here."""
+        gpu = local_arch()
+        if self.schedule:
+            if gpu != "sm_90" or not (built.tool("nvcc") and built.tool("ptxas")):
+                pytest.skip(f"emulation needs a Hopper GPU, nvcc and ptxas; the GPU is {gpu}")
+            return emulate(self.schedule)
+        if self.family and not (gpu and self.family in [t.family for t in targets_for(gpu)]):
+            pytest.skip(f"needs a GPU for the {self.name} kernels; the GPU is {gpu}")
+        return contextlib.nullcontext()
 
     def attend(self, *arrays, config=None, **options):
         """Return the output and the lse."""
@@ -47,5 +53,11 @@ class Backend:
         return self.attend(*case.arrays, config=config, **case.api_options())
 
 
-KERNEL_BACKENDS = [Backend(family) for family in FAMILIES]
-BACKENDS = [Backend(), *KERNEL_BACKENDS]
+# Warps 0-3 and 4-7 are the crews, 8 and 9 their issuers, and 10 and 11 load.
+EMULATED = [
+    Backend("emulated-slow-tensor-core", SM100, Schedule(TENSOR_CORE)),
+    Backend("emulated-slow-crew", SM100, Schedule(0b0000_0100_1111), full_only=True),
+    Backend("emulated-slow-producers", SM100, Schedule(0b1110_0000_0000), full_only=True),
+]
+KERNEL_BACKENDS = [Backend(family.name, family) for family in FAMILIES] + EMULATED
+BACKENDS = [Backend("reference"), *KERNEL_BACKENDS]

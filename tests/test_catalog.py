@@ -1,20 +1,23 @@
 """The built cubins, the build's cache keys, and what happens to a damaged installation."""
 
+import re
 import shutil
-import subprocess
 from pathlib import Path
 from unittest import mock
 
-import nvidia
 import pytest
 
+import built
 from jax_sparse_attn._cuda import installed
 from jax_sparse_attn._kernels import build
 from jax_sparse_attn._kernels.catalog import CATALOG, matching
 from lowering import attention_text
 
-INSTRUCTIONS = {"sm90": ("HGMMA", "UTMALDG")}
-MAX_SHARED_BYTES = {"sm90": 227 * 1024}
+INSTRUCTIONS = {
+    "sm100": ("UTCHMMA", "LDTM", "STTM", "UTMALDG"),
+    "sm90": ("HGMMA", "UTMALDG"),
+    "portable": ("HMMA", "LDGSTS"),
+}
 ATTENTION = [variant for variant in CATALOG if variant.kernel.startswith("attend")]
 
 
@@ -26,12 +29,12 @@ def test_every_variant_is_installed_and_none_spills():
 
 @pytest.mark.parametrize("variant", ATTENTION, ids=lambda variant: variant.name)
 def test_attention_uses_its_tensor_cores(variant):
-    tools = [path for root in nvidia.__path__ for path in Path(root).glob("cu*/bin/nvdisasm")]
-    kernel = installed.KERNELS[variant]
-    command = [*tools, shutil.which("nvdisasm")][0], "-c", kernel.path
-    sass = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    assert [name for name in INSTRUCTIONS[variant.family.name] if name not in sass] == []
-    assert kernel.manifest["shared_bytes"] <= MAX_SHARED_BYTES[variant.family.name]
+    sass, family = built.sass(variant), variant.family.name
+    assert [name for name in INSTRUCTIONS[family] if name not in sass] == []
+    limit = (99 if family == "portable" else 227) * 1024
+    assert installed.KERNELS[variant].manifest["shared_bytes"] <= limit
+    # Short of registers, ptxas silently waits after every wgmma instead of once for each product.
+    assert len(re.findall(r"HGMMA.*gsb0", sass)) == (2 if family == "sm90" else 0)
 
 
 def test_filters():
@@ -39,6 +42,7 @@ def test_filters():
     assert matching("none") == matching("for:sm_75") == []
     assert {variant.kernel for variant in matching("combine.*float16")} == {"combine"}
     assert {variant.arch for variant in matching("for:sm_90")} == {"sm_90a"}
+    assert {variant.arch for variant in matching("for:sm_103")} == {"sm_100f"}
 
 
 def test_only_kernels_that_import_a_changed_file_are_recompiled(tmp_path, monkeypatch):

@@ -13,6 +13,7 @@ import pytest
 from jax_sparse_attn import _self_check
 from jax_sparse_attn.__main__ import main
 from jax_sparse_attn._kernels.catalog import matching
+from jax_sparse_attn._report import run_isolated
 
 ROOT = Path(__file__).parents[1]
 
@@ -35,7 +36,7 @@ def test_self_check(tmp_path):
     result = python("-m", "jax_sparse_attn", cwd=tmp_path)
     assert result.returncode == 0, result.stdout + result.stderr
     assert re.search(
-        r"device: .*kernels:.*check: ok.*sparse .* ms.*dense .* ms", result.stdout, re.S
+        r"device: .*kernels chosen: .*attention: ok.*combine: ok.*sparse: .* ms.*dense .* ms.*passed", result.stdout, re.S
     )
 
 
@@ -45,8 +46,17 @@ def test_self_check_fails_on_wrong_results(monkeypatch, capsys, error):
     monkeypatch.setattr(
         _self_check, "block_sparse_attention", lambda *a, **k: attend(*a, **k) + error
     )
-    assert not _self_check.check_and_time(_self_check.make_operands(256, 2, 1, 4), "reference")
-    assert "check: FAILED" in capsys.readouterr().out
+    assert not _self_check.check_and_time(_self_check.make_operands(256, 2, 1, 4), implementation="reference")
+    assert "attention: FAILED" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("code", "ending"),
+    [("time.sleep(60)", "still running after 3 s"), ("os.abort()", "exit status -6")],
+)
+def test_a_check_that_hangs_or_crashes_is_reported(code, ending):
+    command = [sys.executable, "-c", f"import os, time; print('so far'); {code}"]
+    assert run_isolated(command, 3) == (False, f"so far\nFAILED: {ending}\n")
 
 
 def test_listing(capsys):

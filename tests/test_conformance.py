@@ -62,7 +62,7 @@ def catalog_cases():
                 }
                 quick = j in (0, 1 + i % 9)
                 name = f"{dtype}-h{head_dim}-b{block_size}-g{group}{'-float32' * wide}"
-                marks = [pytest.mark.gpu] + [pytest.mark.full] * (not quick)
+                marks = backend.marks() + [pytest.mark.full] * (not quick)
                 yield pytest.param(backend, sizes, wide, id=f"{backend.name}-{name}", marks=marks)
 
 

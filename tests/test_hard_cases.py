@@ -11,6 +11,7 @@ import pytest
 import jax_sparse_attn as jsa
 from cases import INT_MAX, INT_MIN, make_case
 from oracle import assert_bit_equal, assert_right
+from poison import poisoned_results
 
 
 def assert_no_keys(results, where=...):
@@ -87,28 +88,12 @@ def test_nan_stays_in_its_sequence(backend):
 
 
 @pytest.mark.parametrize("fill", [0xFF, 0x7F, 0x01])
-def test_dirty_memory(kernels, fill, monkeypatch):
+def test_dirty_memory(kernels, fill):
     """Results and workspace start as NaN, as huge numbers and as plausible ones."""
     case = make_case(queries=150, group=16, keys=3000)
-    clean, ffi_call = kernels.run(case), jax.ffi.ffi_call
-
-    def call_on_dirty_results(target, results):
-        def call(*operands, **attributes):
-            # Each added operand takes its result's buffer number, and shares its memory.
-            dirt = [jnp.full((*r.shape, r.dtype.itemsize), fill, jnp.uint8) for r in results]
-            dirt = [x.view(r.dtype)[..., 0] for x, r in zip(dirt, results, strict=True)]
-            aliases = {len(operands) + i: i for i in range(len(results))}
-            aliased = ffi_call(target, results, input_output_aliases=aliases)
-            return aliased(*operands, *dirt, **attributes)
-
-        return call
-
-    monkeypatch.setattr(jax.ffi, "ffi_call", call_on_dirty_results)
-    jax.clear_caches()
-    try:
+    clean = kernels.run(case)
+    with poisoned_results(fill):
         assert_bit_equal(kernels.run(case), clean)
-    finally:
-        jax.clear_caches()
 
 
 def test_invalid_indices(backend):
@@ -198,7 +183,7 @@ def test_repeats_are_bit_equal_while_lists_change_in_two_threads(kernels):
     first = [kernels.attend(*operands) for operands in arrays]
 
     def repeat(thread):
-        order = [(i + thread) % 2 for i in range(kernels.repeats)]
+        order = [(i + thread) % 2 for i in range(100)]
         for which, results in [(which, kernels.attend(*arrays[which])) for which in order]:
             assert all((a == b).all() for a, b in zip(results, first[which], strict=True))
 

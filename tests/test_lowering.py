@@ -8,7 +8,7 @@ import pytest
 
 import jax_sparse_attn as jsa
 from jax_sparse_attn._cuda import installed, target
-from jax_sparse_attn._kernels.catalog import CATALOG, capability
+from jax_sparse_attn._kernels.catalog import CATALOG, PORTABLE, capability
 from lowering import abstract_operands, attention_text, cuda_text, on_gpu
 
 
@@ -20,10 +20,36 @@ def test_every_variant_lowers(variant):
         text = cuda_text(on_gpu(jsa.combine, arch), *parts)
     else:
         sizes = {"dtype": dtype, "head_dim": variant.head_dim or 64}
-        text = attention_text(sizes, arch=arch, block_size=variant.block_size or 64)
+        config = {"portable": variant.family == PORTABLE}
+        text = attention_text(sizes, arch=arch, config=config, block_size=variant.block_size or 64)
     assert installed.KERNELS[variant].handle in text
     assert text.count("custom_call") == 1
     assert "while" not in text  # nothing of the reference
+
+
+@pytest.mark.parametrize(
+    ("gpu", "default", "portable"),
+    [
+        ("sm_80", "sm_80/portable", "sm_80/portable"),
+        ("sm_89", "sm_80/portable", "sm_80/portable"),
+        ("sm_90", "sm_90a/sm90", "sm_90a/portable"),
+        ("sm_100", "sm_100f/sm100", "sm_100f/portable"),
+        ("sm_103", "sm_100f/sm100", "sm_100f/portable"),
+        ("sm_121", "sm_120/portable", "sm_120/portable"),
+    ],
+)
+def test_dispatch_by_compute_capability(monkeypatch, gpu, default, portable):
+    def chosen(**config):
+        found = target.find_target(jsa.Config(**config))
+        return f"{found.arch}/{found.family.name}"
+
+    monkeypatch.setattr(target, "local_arch", lambda: gpu)
+    assert (chosen(), chosen(portable=True)) == (default, portable)
+    monkeypatch.setenv("JAX_SPARSE_ATTN_PORTABLE", "1")
+    assert chosen() == portable
+    monkeypatch.setenv("JAX_SPARSE_ATTN_PORTABLE", "please")
+    with pytest.raises(ValueError, match="JAX_SPARSE_ATTN_PORTABLE must be 0 or 1, got 'please'"):
+        chosen()
 
 
 UNSUPPORTED = [

@@ -19,7 +19,7 @@ MAX_GROUP = 64
 MAX_TOP_K = 128
 TUNE = dict(tune=8 << 8, crew=0.5, tile=1.0)
 _PANEL = 64  # channels in a 128-byte swizzled row
-_BUFFERS = (
+BUFFERS = (
     *("query", "key", "value", "sinks", "block_indices", "key_start", "visible"),
     *("output", "lse", "workspace"),
 )
@@ -78,7 +78,7 @@ def _tensor_maps(problem: Problem, key_rows: int, places: dict[str, Place]) -> d
 def _shared_values(schedule: Schedule, key_rows: int, scale: float) -> dict[str, Any]:
     """The kernel parameters that are the same in every launch, by name."""
     problem = schedule.problem
-    places = {name: Place(index) for index, name in enumerate(_BUFFERS)}
+    places = {name: Place(index) for index, name in enumerate(BUFFERS)}
     tables = {name: places["workspace"].plus(at) for name, at in schedule.offsets().items()}
     # A stray costs about as much as half a crew's step. A step that few crews take idles the rest.
     quorums = (

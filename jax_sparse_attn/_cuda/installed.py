@@ -30,6 +30,12 @@ class Kernel(NamedTuple):
         return f"{self.variant.name}@{self.manifest['sha256'][:12]}"
 
 
+def register_cubin(native: Any, kernel: Kernel, cubin: bytes) -> None:
+    keys = ("symbol", "threads", "shared_bytes", "blocks_per_sm")
+    sizes = [PARAMETER_BYTES[kind] for kind in parameter_kinds(kernel.variant.signature).values()]
+    native.register_kernel(kernel.handle, cubin, *(kernel.manifest[key] for key in keys), sizes)
+
+
 def register(native: Any, directory: Path) -> tuple[dict[Variant, Kernel], dict[Variant, str]]:
     """Register the sound cubins in `directory`. Return them, and what is wrong with the others."""
     kernels, problems = {}, {}
@@ -48,9 +54,7 @@ def register(native: Any, directory: Path) -> tuple[dict[Variant, Kernel], dict[
         if hashlib.sha256(cubin).hexdigest() != manifest["sha256"]:
             problems[variant] = f"is missing or damaged at {kernel.path}; reinstall the package"
             continue
-        launch = (manifest[key] for key in ("symbol", "threads", "shared_bytes", "blocks_per_sm"))
-        sizes = [PARAMETER_BYTES[kind] for kind in parameter_kinds(variant.signature).values()]
-        native.register_kernel(kernel.handle, cubin, *launch, sizes)
+        register_cubin(native, kernel, cubin)
         kernels[variant] = kernel
     return kernels, problems
 

@@ -1,12 +1,15 @@
 """Find the kernels for a GPU and a call, or say what is missing."""
 
+import os
 from typing import Any, NamedTuple
 
 import jax
 
 from .._config import Config
-from .._kernels.catalog import CATALOG, FAMILIES, Family, capability, runs_on
+from .._kernels.catalog import CATALOG, FAMILIES, PORTABLE, Family, capability, runs_on
 from . import installed
+
+PORTABLE_VARIABLE = "JAX_SPARSE_ATTN_PORTABLE"
 
 
 class Unsupported(Exception):
@@ -39,6 +42,9 @@ class Target(NamedTuple):
         return installed.KERNELS[variant]
 
 
+_TARGETS = [Target(family, arch) for family in FAMILIES for arch in family.archs]
+
+
 def local_arch() -> str | None:
     """The first local NVIDIA GPU, such as "sm_90"."""
     try:
@@ -48,14 +54,26 @@ def local_arch() -> str | None:
     return f"sm_{device.compute_capability.replace('.', '')}"
 
 
+def targets_for(gpu: str) -> list[Target]:
+    """All that run on a GPU, the fastest first."""
+    return [target for target in _TARGETS if runs_on(target.arch, gpu)]
+
+
+def _portable_by_default() -> bool:
+    value = os.environ.get(PORTABLE_VARIABLE, "")
+    if value.lower() not in ("", "0", "1", "false", "true"):
+        raise ValueError(f"{PORTABLE_VARIABLE} must be 0 or 1, got {value!r}")
+    return value.lower() in ("1", "true")
+
+
 def find_target(config: Config) -> Target:
-    """The fastest family for the GPU that `config` names, or else for the local one."""
+    """The kernels for the GPU that `config` names, or else for the local one."""
     gpu = config.arch or local_arch()
     if gpu is None:
         raise Unsupported("there is no GPU to choose kernels for; name one with Config(arch=...)")
-    targets = [Target(family, arch) for family in FAMILIES for arch in family.archs]
-    for target in targets:
-        if runs_on(target.arch, gpu):
+    portable = config.portable or _portable_by_default()
+    for target in targets_for(gpu):
+        if target.family == PORTABLE or not portable:
             return target
-    offered = ", ".join(sorted({f"sm_{capability(target.arch)}" for target in targets}))
-    raise Unsupported(f"there are kernels for {offered}, but none for {gpu}")
+    offered = ", ".join(f"sm_{n}" for n in sorted({capability(target.arch) for target in _TARGETS}))
+    raise Unsupported(f"there are kernels for the families of {offered}, but none for {gpu}")

@@ -13,7 +13,7 @@ import time
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from pathlib import Path
 
-from .catalog import Variant, matching
+from .catalog import CATALOG, Variant, matching
 
 _HERE = Path(__file__).parent
 
@@ -47,10 +47,10 @@ def cache_key(variant: Variant) -> str:
     return hashlib.sha256("\0".join(texts).encode()).hexdigest()[:32]
 
 
-def _compile(variant: Variant, entry: Path) -> str:
+def _compile(index: int, entry: Path) -> str:
     from .aot import compile_variant  # importing the DSL takes seconds
 
-    start = time.monotonic()
+    variant, start = CATALOG[index], time.monotonic()
     try:
         compiled = compile_variant(variant)
     except Exception as error:  # the DSL's errors do not survive pickling
@@ -75,7 +75,7 @@ def build(variants: list[Variant], output: Path, jobs: int) -> None:
     stale = {variant: entry for variant, entry in entries.items() if not entry.exists()}
     print(f"{len(variants)} kernels, {len(stale)} to compile", flush=True)
     with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as pool:
-        futures = [pool.submit(_compile, *item) for item in stale.items()]
+        futures = [pool.submit(_compile, CATALOG.index(v), entry) for v, entry in stale.items()]
         try:
             for done, future in enumerate(as_completed(futures), 1):
                 print(f"[{done}/{len(stale)}] {future.result()}", flush=True)
@@ -89,6 +89,7 @@ def build(variants: list[Variant], output: Path, jobs: int) -> None:
         (output / variant.arch).mkdir(parents=True, exist_ok=True)
         shutil.copyfile(entry / "kernel.cubin", output / f"{variant.name}.cubin")
         manifests[variant.name] = json.loads((entry / "kernel.json").read_text())
+        manifests[variant.name]["cache_key"] = entry.name  # tests find the PTX by it
     output.mkdir(parents=True, exist_ok=True)
     (output / "manifest.json").write_text(json.dumps(manifests, indent=1))
 

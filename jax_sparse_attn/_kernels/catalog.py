@@ -12,6 +12,7 @@ HEAD_DIMS = (64, 128)
 BLOCK_SIZES = (64, 128)
 ATTENTION_DTYPES = ("bfloat16", "float16")
 COMBINE_DTYPES = (*ATTENTION_DTYPES, "float32")
+_ATTENTION = {"attend_tiles": signatures.AttendTiles, "attend_strays": signatures.AttendStrays}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,9 +22,15 @@ class Family:
     name: str  # also the folder that holds its source
     tiling: Tiling
     archs: tuple[str, ...]  # compiler targets
+    has_tma: bool = True
 
 
-FAMILIES = (Family("sm90", Tiling(crews=3, rows=64), ("sm_90a",)),)
+SM100 = Family("sm100", Tiling(crews=2, rows=128), ("sm_100f",))
+SM90 = Family("sm90", Tiling(crews=3, rows=64), ("sm_90a",))
+PORTABLE = Family(
+    "portable", Tiling(crews=1, rows=64), ("sm_80", "sm_90a", "sm_100f", "sm_120"), has_tma=False
+)
+FAMILIES = (SM100, SM90, PORTABLE)  # a GPU gets the first that runs on it
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,8 +60,11 @@ class Variant:
 
 
 def _variants() -> Iterator[Variant]:
-    attention = {"attend_tiles": signatures.AttendTiles, "attend_strays": signatures.AttendStrays}
     for family in FAMILIES:
+        attention = {
+            name: signature if family.has_tma else signatures.without_tma(signature)
+            for name, signature in _ATTENTION.items()
+        }
         for arch in family.archs:
             yield Variant("plan_tiles", signatures.PlanTiles, "common", arch, family)
             yield Variant("plan_slabs", signatures.PlanSlabs, "common", arch, family)

@@ -126,6 +126,7 @@ class AttendStrays(NamedTuple):
     this_round: Table  # this round's entry in `rounds`, and then the next one's
     slabs: Table
     slab_queries: Table
+    kv_heads: Int
     group: Int
     crew_tokens: Int
     wide_partials: Int  # whether partials are float32
@@ -161,6 +162,15 @@ class AttendTiles(NamedTuple):
     wide_partials: Int
     scale_log2: Float
     tune: Int
+
+
+def without_tma(signature: type) -> type:
+    """The same parameters, with a plain address in place of each tensor map."""
+    fields = [
+        (name.removesuffix("_map"), Address if kind == "tensor_map" else Annotated[Any, kind])
+        for name, kind in parameter_kinds(signature).items()
+    ]
+    return NamedTuple(signature.__name__, fields)  # type: ignore[misc]
 
 
 class Combine(NamedTuple):

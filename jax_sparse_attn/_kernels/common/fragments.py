@@ -1,6 +1,6 @@
 """Attention on accumulators as mma.sync and wgmma lay them out.
 
-A warp holds 16 rows. A thread holds rows `lane // 4` and `lane // 4 + 8`, its two halves, and in
+A warp holds a strip of 16 rows. A thread holds rows `lane // 4` and `lane // 4 + 8`, its two halves, and in
 each the columns 8i + 2 * (lane % 4) and the next, as elements 4i + 2 * half and the next. The four
 threads that share a row are a quad.
 
@@ -27,12 +27,27 @@ class Rows(NamedTuple):
     total: cute.Tensor  # [2]: over this thread's columns only
 
 
-def empty_rows(sums: cute.Tensor) -> Rows:
-    rows = Rows(sums, cute.make_rmem_tensor(2, Float32), cute.make_rmem_tensor(2, Float32))
-    rows.sums.fill(0.0)
-    rows.peak.fill(-ptx.INF)
-    rows.total.fill(0.0)
-    return rows
+    def rescale(self, factors: Sequence[Float32]) -> None:
+        for i in range(cute.size(self.sums)):
+            self.sums[i] *= factors[i // 2 % 2]
+
+
+def accumulator(columns: int) -> cute.Tensor:
+    return cute.make_rmem_tensor(((2, 2, columns // 8), 1, 1), Float32)
+
+
+def empty_state() -> tuple[cute.Tensor, cute.Tensor]:
+    """The peaks and totals of rows that have attended to nothing."""
+    peak, total = cute.make_rmem_tensor(2, Float32), cute.make_rmem_tensor(2, Float32)
+    peak.fill(-ptx.INF)
+    total.fill(0.0)
+    return peak, total
+
+
+def empty_rows(head_dim: int) -> Rows:
+    sums = accumulator(head_dim)
+    sums.fill(0.0)
+    return Rows(sums, *empty_state())
 
 
 def elements(accumulator: cute.Tensor, half: int) -> list[int]:
@@ -56,12 +71,16 @@ def row_peak(scores: cute.Tensor, half: int, scale_log2: Float32, wanted: Any) -
     return softmax.candidate_peak(value * scale_log2, wanted)
 
 
-def exponentiate(scores: cute.Tensor, half: int, scale_log2: Float32, bias: Float32) -> Float32:
-    """Turn one row's scores into weights, in place, and return this thread's sum of them."""
-    for i in elements(scores, half):
-        scores[i] = ptx.exp2(scores[i] * scale_log2 + bias)
-    weights = row_values(scores, half)
-    return sum(weights[2::2], weights[0]) + sum(weights[3::2], weights[1])
+def exponentiate(
+    scores: cute.Tensor, scale_log2: Float32, biases: Sequence[Float32]
+) -> list[Float32]:
+    """Turn scores into weights, in place, and return this thread's sum of each row."""
+    totals: dict[int, Float32] = {}
+    for i in range(cute.size(scores)):
+        half = i // 2 % 2
+        scores[i] = weight = ptx.exp2(scores[i] * scale_log2 + biases[half])
+        totals[half] = totals[half] + weight if half in totals else weight
+    return [totals[half] for half in HALVES]
 
 
 def round_weights(scores: cute.Tensor, dtype: Any) -> list[Int32]:
@@ -70,29 +89,29 @@ def round_weights(scores: cute.Tensor, dtype: Any) -> list[Int32]:
 
 
 @cute.jit
-def raise_peaks(rows: Rows, candidates: Sequence[Float32]) -> None:
+def raise_peaks(rows: Any, candidates: Sequence[Float32]) -> None:
+    """`rows` is a `Rows`, or another holder of sums with its `rescale`."""
+    for half in range_constexpr(2):  # a row's first keys have nothing to rescale
+        rows.peak[half] = ptx.select(rows.peak[half] == -ptx.INF, candidates[half], rows.peak[half])
     moves = [softmax.outgrows(candidates[half], rows.peak[half]) for half in HALVES]
     if cute.arch.vote_any_sync(moves[0] | moves[1]):
+        factors = []
         for half in range_constexpr(2):
             rows.peak[half], factor = softmax.move_peak(candidates[half], rows.peak[half])
             rows.total[half] *= factor
-            _scale(rows.sums, half, factor)
-
-
-def _scale(sums: cute.Tensor, half: int, factor: Float32) -> None:
-    for i in elements(sums, half):
-        sums[i] *= factor
+            factors.append(factor)
+        rows.rescale(factors)
 
 
 def _hide_columns(scores: cute.Tensor, half: int, limit: Int32) -> None:
-    limit -= 2 * (cute.arch.lane_idx() & 3)
+    limit -= 2 * (ptx.fresh("laneid") & 3)
     for i in elements(scores, half):
         scores[i] = ptx.select(i // 4 * 8 + i % 2 < limit, scores[i], -ptx.INF)
 
 
 @cute.jit
 def softmax_step(
-    rows: Rows,
+    rows: Any,
     scores: cute.Tensor,
     wanted: Sequence[Boolean],
     limits: Sequence[Int32],
@@ -104,25 +123,34 @@ def softmax_step(
         for half in range_constexpr(2):
             _hide_columns(scores, half, limits[half])
     raise_peaks(rows, [row_peak(scores, half, scale_log2, wanted[half]) for half in HALVES])
+    biases = [ptx.select(wanted[half], -rows.peak[half], -ptx.INF) for half in HALVES]
+    totals = exponentiate(scores, scale_log2, biases)
     for half in range_constexpr(2):
-        bias = ptx.select(wanted[half], -rows.peak[half], -ptx.INF)
-        rows.total[half] += exponentiate(scores, half, scale_log2, bias)
+        rows.total[half] += totals[half]
+
+
+def normalizer(peak: Float32, total: Float32) -> tuple[Float32, Float32]:
+    """A row's 1 / total and its lse in units of log2, given this thread's share of the total."""
+    total = quad_sum(total)
+    return ptx.select(total == 0.0, 0.0, cute.arch.rcp_approx(total)), peak + ptx.log2(total)
 
 
 def softmax_block(scores: cute.Tensor, scale_log2: Float32) -> list[tuple[Float32, Float32]]:
-    """Turn the scores of a lone block into weights; return each row's 1 / total and log2 lse."""
-    results = []
-    for half, peak in enumerate([row_peak(scores, half, scale_log2, True) for half in HALVES]):
-        total = quad_sum(exponentiate(scores, half, scale_log2, -peak))
-        factor = ptx.select(total == 0.0, 0.0, cute.arch.rcp_approx(total))
-        results.append((factor, peak + ptx.log2(total)))
-    return results
+    """Turn the scores of a lone block into weights, and return each row's `normalizer`."""
+    peaks = [row_peak(scores, half, scale_log2, True) for half in HALVES]
+    totals = exponentiate(scores, scale_log2, [-peak for peak in peaks])
+    return [normalizer(peaks[half], totals[half]) for half in HALVES]
+
+
+def live_rows(p: Any, first_row: Int32, pairs: Int32) -> list[Boolean]:
+    """Whether this thread's rows of the strip at a slab's `first_row` belong to a pair."""
+    return [first_row + (cute.arch.lane_idx() >> 2) + 8 * half < pairs * p.group for half in HALVES]
 
 
 def _partial_vectors(p: Any, row: Int32, sums: cute.Tensor, dtype: Any) -> list[Int64]:
     """The addresses of this thread's vectors in one row of the partial results."""
     count = cute.size(sums) // 2 * dtype.width // 128
-    in_line = (row & 1) * 64 + (cute.arch.lane_idx() & 3) * 16
+    in_line = (row & 1) * 64 + (ptx.fresh("laneid") & 3) * 16
     first = p.partials + Int64(row >> 1) * (128 * count) + in_line
     return [first + 128 * i for i in range(count)]
 
@@ -144,9 +172,9 @@ def store_partials(
     live: Sequence[Boolean],
     dtype: Constexpr,
 ) -> None:
-    """Write partial rows `first_row` and `first_row + 8`, given what `softmax_block` returned."""
+    """Write a strip from partial row `first_row` on, given each half's `normalizer`."""
     for half in range_constexpr(2):
-        (factor, lse), row = results[half], first_row + 8 * half
+        (factor, lse), row = results[half], first_row + (cute.arch.lane_idx() >> 2) + 8 * half
         leader = live[half] & (cute.arch.lane_idx() & 3 == 0)
         ptx.store_if(leader, p.partial_lse + Int64(row) * 4, [lse])
         if p.wide_partials != 0:
@@ -232,10 +260,10 @@ def merge_strays(
         _merge_all(p, rows, slots, counts, offsets, dtype)
 
 
-def _transpose_quad(words: list[Int32]) -> list[Int32]:
+def _transpose_quad(words: list[Int32], quad: Int32) -> list[Int32]:
     """Thread i's word j becomes thread j's word i."""
     for distance in (1, 2):
-        upper = cute.arch.lane_idx() & distance != 0
+        upper = quad & distance != 0
         for low in (i for i in range(4) if not i & distance):
             a, b = words[low], words[low + distance]
             received = cute.arch.shuffle_sync_bfly(ptx.select(upper, a, b), distance)
@@ -248,11 +276,11 @@ def store_output(
     p: Any, rows: Rows, half: int, row: Int32, sink: Float32, live: Boolean, dtype: Any
 ) -> None:
     """Finish one half and write it to `row` of the output and the lse."""
-    quad = cute.arch.lane_idx() & 3
+    quad = ptx.fresh("laneid") & 3
     factor, lse = softmax.finish_row(rows.peak[half], quad_sum(rows.total[half]), sink)
     ptx.store_if(live & (quad == 0), p.lse + Int64(row) * 4, [lse])
     words = ptx.pack(dtype, [value * factor for value in row_values(rows.sums, half)])
     words = [ptx.select(lse == -ptx.INF, 0, word) for word in words]  # its sums may be NaN
     address = p.output + Int64(row) * (16 * len(words)) + 16 * quad
     for i in range(0, len(words), 4):
-        ptx.store_if(live, address + 16 * i, _transpose_quad(words[i : i + 4]))
+        ptx.store_if(live, address + 16 * i, _transpose_quad(words[i : i + 4], quad))

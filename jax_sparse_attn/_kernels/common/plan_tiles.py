@@ -39,8 +39,7 @@ class Kernel:
             wanted: cute.struct.MemRange[Int32, WINDOW * self.columns]
             visible: cute.struct.MemRange[Int32, tiling.crews * tiling.rows]
 
-        self.shared: Any = Shared
-        self.shared_bytes = self.shared.size_in_bytes()
+        self.shared, self.shared_bytes = Shared, ptx.struct_bytes(Shared)
 
     @cute.jit
     def run(self, p: PlanTiles) -> None:

@@ -24,6 +24,11 @@ class Static:
         return self
 
 
+def struct_bytes(struct: Any) -> int:
+    """The size of a `cute.struct`, whose methods a type checker cannot see."""
+    return struct.size_in_bytes()
+
+
 def asm(text: str, *inputs: Any, outputs: Sequence[Any] = (), pure: bool = False) -> list[Any]:
     """Inline PTX. `$0`, `$1`, ... name the outputs and then the inputs."""
     values = [Int32(x) if isinstance(x, int | Boolean) else cutlass.as_numeric(x) for x in inputs]
@@ -48,9 +53,14 @@ def operands(first: int, count: int) -> str:
     return "{" + ", ".join(f"${first + i}" for i in range(count)) + "}"
 
 
-def keep(value: Any) -> None:
-    """Count as a use of `value`, at no cost."""
-    asm("", value)
+def keep(*values: Any) -> None:
+    """Count as a use of the values here, at no cost."""
+    asm("", *values)
+
+
+def fresh(register: str) -> Int32:
+    """A special register, read anew so that what follows from it is not held across a loop."""
+    return asm(f"mov.u32 $0, %{register};", outputs=[Int32])[0]
 
 
 def table(address: Int64) -> cute.Tensor:
@@ -74,6 +84,11 @@ def divide(a: Any, b: Any) -> tuple[Int32, Int32]:
     """Quotient and remainder of values that are not negative, without sign corrections."""
     quotient = Int32(cutlass.Uint32(a) // cutlass.Uint32(b))
     return quotient, a - quotient * b
+
+
+def step_address(address: Int64, count: Int32, size: int) -> Int64:
+    """`address + count * size`, opaque so that a series of them is not hoisted into registers."""
+    return asm(f"mad.wide.s32 $0, $2, {size}, $1;", address, count, outputs=[Int64])[0]
 
 
 def load(address: Int64, kind: type = Int32) -> Any:

@@ -1,26 +1,18 @@
-"""The producer side of a tile kernel with TMA: claim tiles, announce runs, load their blocks."""
+"""The producer side of a tile kernel with TMA: claim tiles, announce runs, load what they need."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import cutlass
-from cutlass import Constexpr, Int32, cute, range_constexpr
+from cutlass import Constexpr, Int32, Int64, cute, range_constexpr
 
-from ..signatures import ROUND_WORDS, RUN_WORDS, AttendTiles
+from ..signatures import ROUND_WORDS, AttendTiles, Tiling
 from . import ptx
-from .pipeline import Ring, load_block
-from .tiles import locate_tile
+from .pipeline import SWIZZLE_CHANNELS, Ring, load_block, load_box, make_ring
+from .swizzled import SwizzledTiles
+from .tiles import Run, locate_tile, read_run
 
-
-class Run(NamedTuple):
-    """The tokens of one tile that belong to one sequence."""
-
-    steps: Int32  # negative when the kernel is done
-    begin: Int32  # tokens, counted from the tile's first
-    end: Int32
-    batch: Int32
-    kv_head: Int32
-    first_query: Int32  # of the tile
-    first_slot: Int32  # of the tile
+RUN_SLOTS = 4
+BLOCK_RING_BYTES = 160 * 1024  # two and a half steps of the largest blocks
 
 
 class Feed(NamedTuple):
@@ -31,6 +23,18 @@ class Feed(NamedTuple):
     block_ring: Ring  # a step takes two turns: its keys, then its values
     steps: cute.Tensor  # [step_words, slot], written with the keys
     blocks: Int32  # the address of slot 0's tile
+    query_barriers: cute.Tensor  # [2, crew]: a ring of one slot for each crew
+    queries: Int32  # the address of crew 0's tile
+
+    def query_ring(self, crew: Int32) -> Ring:
+        return make_ring(self.query_barriers.iterator + 2 * crew, 1)
+
+    def initialize(self, run_readers: int, block_readers: int, query_readers: int) -> None:
+        """Call from one thread, with the number of warps that release each ring's slots."""
+        self.run_ring.initialize(run_readers)
+        self.block_ring.initialize(block_readers)
+        for crew in range(self.query_barriers.shape[1]):
+            self.query_ring(crew).initialize(query_readers)
 
     def read_run(self, turn: Int32) -> Run:
         slot = self.run_ring.slot(turn)
@@ -40,6 +44,38 @@ class Feed(NamedTuple):
         """Wait for a run, and return its number of steps."""
         self.run_ring.wait_full(turn)
         return cute.arch.make_warp_uniform(self.read_run(turn).steps)
+
+
+class FeedLayout:
+    """A feed's shared memory."""
+
+    def __init__(self, tiling: Tiling, tiles: SwizzledTiles) -> None:
+        self.tiling, self.query_bytes = tiling, tiling.crews * tiles.query_bytes
+        self.slots = slots = min(8, BLOCK_RING_BYTES // tiles.block_bytes)
+        tile_bytes = self.query_bytes + slots * tiles.block_bytes
+
+        @cute.struct
+        class Storage:
+            tiles: cute.struct.Align[cute.struct.MemRange[cutlass.Uint8, tile_bytes], 1024]
+            steps: cute.struct.MemRange[Int32, slots * tiling.step_words]
+            runs: cute.struct.MemRange[Int32, RUN_SLOTS * len(Run._fields)]
+            run_ring: cute.struct.MemRange[Int64, 2 * RUN_SLOTS]
+            block_ring: cute.struct.MemRange[Int64, 2 * slots]
+            query_rings: cute.struct.MemRange[Int64, 2 * tiling.crews]
+
+        self.storage = Storage
+
+    def open(self, storage: Any) -> Feed:
+        queries = storage.tiles.data_ptr().toint()
+        return Feed(
+            make_ring(storage.run_ring.data_ptr(), RUN_SLOTS),
+            storage.runs.get_tensor(cute.make_layout((len(Run._fields), RUN_SLOTS))),
+            make_ring(storage.block_ring.data_ptr(), self.slots),
+            storage.steps.get_tensor(cute.make_layout((self.tiling.step_words, self.slots))),
+            queries + self.query_bytes,
+            storage.query_rings.get_tensor(cute.make_layout((2, self.tiling.crews))),
+            queries,
+        )
 
 
 @cute.jit
@@ -99,15 +135,35 @@ def produce_runs(p: AttendTiles, feed: Feed, crews: Constexpr, shape: Constexpr)
         claimed = _claim_tile(p)
         tile, begin = locate_tile(p, index, crews), Int32(0)
         while begin < tile.tokens:
-            header = (tile.first_slot + begin) * RUN_WORDS
-            steps, end, key_start = p.runs[header], p.runs[header + 1], p.runs[header + 2]
-            run = Run(
-                steps, begin, end, tile.batch, tile.kv_head, tile.first_query, tile.first_slot
-            )
+            run, key_start = read_run(p, tile, begin)
             _announce(feed, run_turn, run)
             _load_steps(p, feed, run, key_start, block_turn, shape)
             run_turn += 1
-            block_turn += 2 * steps
-            begin = end
+            block_turn += 2 * run.steps
+            begin = run.end
         index = p.this_round[0] + cute.arch.grid_dim()[0] + cute.arch.shuffle_sync(claimed, 0)
     _announce(feed, run_turn, Run(*[Int32(-1)] * len(Run._fields)))
+
+
+@cute.jit
+def load_queries(p: AttendTiles, feed: Feed, crews: list[Int32], tiles: Constexpr) -> None:
+    """One warp's whole life: load these crews' queries for each run."""
+    turn = Int32(0)
+    while feed.await_steps(turn) >= 0:
+        run = feed.read_run(turn)
+        feed.run_ring.release(turn)
+        for c in range_constexpr(len(crews)):
+            feed.query_ring(crews[c]).wait_empty(turn)
+            with cute.arch.elect_one():
+                _load_crew_queries(p, feed, run, crews[c], tiles)
+        turn += 1
+
+
+def _load_crew_queries(
+    p: AttendTiles, feed: Feed, run: Run, crew: Int32, tiles: SwizzledTiles
+) -> None:
+    full, query = feed.query_ring(crew).full(0), feed.queries + crew * tiles.query_bytes
+    cute.arch.mbarrier_arrive_and_expect_tx(full, 2 * tiles.head_dim * p.group * p.crew_tokens)
+    head, token = run.kv_head * p.group, run.first_query + crew * p.crew_tokens
+    for channel in range(0, tiles.head_dim, SWIZZLE_CHANNELS):
+        load_box(p.query_map, (channel, head, token), query + 2 * channel * tiles.rows, full)

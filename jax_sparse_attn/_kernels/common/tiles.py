@@ -1,10 +1,11 @@
-"""Where a tile lies in the queries."""
+"""Where a tile lies in the queries, and its runs."""
 
 from typing import Any, NamedTuple
 
 import cutlass
 from cutlass import Int32
 
+from ..signatures import RUN_WORDS
 from .ptx import divide
 
 
@@ -26,3 +27,22 @@ def locate_tile(p: Any, index: Int32, crews: int) -> Tile:
     token = position * size
     tokens = cutlass.min(size, p.queries - token)
     return Tile(batch, kv_head, batch * p.queries + token, tokens, index * size)
+
+
+class Run(NamedTuple):
+    """The tokens of one tile that belong to one sequence."""
+
+    steps: Int32  # negative when the kernel is done
+    begin: Int32  # tokens, counted from the tile's first
+    end: Int32
+    batch: Int32
+    kv_head: Int32
+    first_query: Int32  # of the tile
+    first_slot: Int32  # of the tile
+
+
+def read_run(p: Any, tile: Tile, begin: Int32) -> tuple[Run, Int32]:
+    """The run that starts at a tile's token `begin`, and its sequence's first key."""
+    steps, end, key_start = (p.runs[(tile.first_slot + begin) * RUN_WORDS + i] for i in range(3))
+    run = Run(steps, begin, end, tile.batch, tile.kv_head, tile.first_query, tile.first_slot)
+    return run, key_start

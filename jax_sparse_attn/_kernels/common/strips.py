@@ -1,0 +1,59 @@
+"""What a warp does for its 16 rows of a tile, apart from the steps themselves."""
+
+from typing import Any, NamedTuple
+
+from cutlass import Boolean, Float32, Int32, Int64, cute
+
+from . import fragments, ptx
+from .fragments import HALVES, Rows
+from .tiles import Run
+
+
+class Strip(NamedTuple):
+    """Sixteen rows of a crew. Methods that return lists give one entry for each half."""
+
+    crew: Int32
+    first_row: Int32  # within the crew
+
+    def members(self, p: Any, lane: Int32) -> list[tuple[Int32, Int32]]:
+        """Which token of the crew, and which head of the group."""
+        row = self.first_row + (lane >> 2)
+        return [ptx.divide(row + 8 * half, p.group) for half in HALVES]
+
+    def _locate(self, p: Any, run: Run) -> tuple[list[Int32], list[Int32], list[Boolean]]:
+        """The token in the tile, the head in the group, and whether the row is the run's."""
+        tokens, heads, live = [], [], []
+        for member, head in self.members(p, ptx.fresh("laneid")):
+            token = self.crew * p.crew_tokens + member
+            tokens.append(token)
+            heads.append(head)
+            live.append((member < p.crew_tokens) & (token >= run.begin) & (token < run.end))
+        return tokens, heads, live
+
+    def visible(self, p: Any, run: Run) -> list[Int32]:
+        tokens, _, live = self._locate(p, run)
+        addresses = [ptx.address_of(p.visible, run.first_query + token) for token in tokens]
+        return [ptx.load_if(live[half], addresses[half], Int32(0)) for half in HALVES]
+
+    def wanted(self, p: Any, low: Int32, high: Int32) -> list[Boolean]:
+        """Whether the row wants a step, given two words of the crew's mask that cover it."""
+        mask = Int64(high) << 32 | Int64(low) & 0xFFFFFFFF
+        members = self.members(p, cute.arch.lane_idx())
+        return [Int32(mask >> (member & 63)) & 1 != 0 for member, _ in members]
+
+    def merge(self, p: Any, run: Run, rows: Rows, slab_rows: int, dtype: Any) -> None:
+        """Add the rows' strays."""
+        tokens, heads, live = self._locate(p, run)
+        slots = [run.first_slot + token for token in tokens]
+        offsets = [head - p.this_round[1] * slab_rows for head in heads]
+        fragments.merge_strays(p, rows, slots, live, offsets, dtype)
+
+    def finish(self, p: Any, run: Run, rows: Rows, dtype: Any) -> None:
+        """Write the output and the lse."""
+        tokens, heads, live = self._locate(p, run)
+        query_heads = p.kv_heads * p.group
+        heads = [run.kv_head * p.group + head for head in heads]
+        sinks = [ptx.load(p.sinks + Int64(run.batch * query_heads + n) * 4, Float32) for n in heads]
+        for half in HALVES:
+            row = (run.first_query + tokens[half]) * query_heads + heads[half]
+            fragments.store_output(p, rows, half, row, sinks[half], live[half], dtype)

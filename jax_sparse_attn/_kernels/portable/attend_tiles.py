@@ -1,0 +1,68 @@
+"""Query-stationary attention: a tile walks its steps, merges its strays and writes the results.
+
+A tile is one crew, and the grid is persistent. The four warps share each load, and a warp skips
+the arithmetic of a chunk that none of its rows wants. products.py has the pipeline.
+"""
+
+from typing import Any
+
+import cutlass
+from cutlass import Int32, cute
+
+from ..common import fragments, ptx
+from ..common.fragments import HALVES, Rows
+from ..common.strips import Strip
+from ..common.tiles import Run, locate_tile, read_run
+from ..signatures import ROUND_WORDS
+from .products import CHUNK, ROWS, Chunk, Products, uniform
+
+STEP_WORDS = 4  # the block, its keys to load, and the crew's mask
+
+
+class Kernel(Products):
+    @cute.jit
+    def run(self, p: Any) -> None:
+        tiles, strip = self.allocate(), Strip(Int32(0), self.warp() * 16)
+        first, end = uniform(p.this_round[0]), uniform(p.this_round[ROUND_WORDS])
+        for index in range(first + cute.arch.block_idx()[0], end, cute.arch.grid_dim()[0]):
+            tile, begin = locate_tile(p, index, 1), Int32(0)
+            while begin < tile.tokens:
+                run, key_start = read_run(p, tile, begin)
+                run, key_start = Run(*map(uniform, run)), uniform(key_start)
+                rows = fragments.empty_rows(self.head_dim)
+                if run.steps > 0:
+                    self.walk(p, tiles, strip, run, key_start, rows)
+                strip.merge(p, run, rows, ROWS, self.dtype)
+                strip.finish(p, run, rows, self.dtype)
+                begin = run.end
+
+    @cute.jit
+    def walk(
+        self, p: Any, tiles: Int32, strip: Strip, run: Run, key_start: Int32, rows: Rows
+    ) -> None:
+        lane, visible = cute.arch.lane_idx(), strip.visible(p, run)
+        # Lane i holds word i of a step; a step past the last has no keys.
+        address = ptx.address_of(p.steps, (run.first_slot + run.begin) * p.top_k * STEP_WORDS + lane)
+        word = ptx.load_if(lane < STEP_WORDS, address, Int32(0))
+        token, head = ptx.divide(strip.first_row + (lane & 15), p.group)
+        row = ((run.first_query + token) * p.kv_heads + run.kv_head) * p.group + head
+        sources = ptx.select(token < run.end, row, 0)
+        query = self.begin(p, tiles, sources, self.first_chunk(run, key_start, word))
+        for step in cutlass.range(run.steps, unroll=1):
+            address += 4 * STEP_WORDS
+            following = ptx.load_if((lane < STEP_WORDS) & (step + 1 < run.steps), address, Int32(0))
+            wanted = strip.wanted(p, *[cute.arch.shuffle_sync(word, i) for i in (2, 3)])
+            block = self.first_chunk(run, key_start, word)
+            for done in cutlass.range(0, block.count, CHUNK, unroll=1):
+                chunk = Chunk(block.first_key + done, block.count - done, run.kv_head)
+                after = Chunk(chunk.first_key + CHUNK, chunk.count - CHUNK, run.kv_head)
+                if after.count <= 0:
+                    after = self.first_chunk(run, key_start, following)
+                limits = [keys - (chunk.first_key - key_start) for keys in visible]
+                seen = [wanted[half] & (limits[half] > 0) for half in HALVES]
+                self.attend(p, tiles, rows, query, (chunk, after), seen, limits)
+            word = following
+
+    def first_chunk(self, run: Run, key_start: Int32, word: Int32) -> Chunk:
+        block, count = (cute.arch.shuffle_sync(word, i) for i in (0, 1))
+        return Chunk(key_start + block * self.block_size, count, run.kv_head)

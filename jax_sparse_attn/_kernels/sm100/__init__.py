@@ -1,0 +1,1 @@
+"""Blackwell kernels: TMA, tcgen05 and tensor memory."""

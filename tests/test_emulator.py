@@ -1,0 +1,74 @@
+"""The emulator translates every SM100 kernel, ignores timing, and catches planted faults."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import built
+import emulator
+from backends import EMULATED
+from cases import make_case
+from emulator.planted import FAULTS
+from emulator.rewrite import Unsupported, rewrite
+from jax_sparse_attn._kernels.catalog import CATALOG, SM100
+from oracle import assert_bit_equal, assert_right
+from test_conformance import LAYOUTS
+
+TCGEN05 = [variant for variant in CATALOG if variant.folder == "sm100"]
+
+
+@pytest.mark.parametrize("variant", TCGEN05, ids=lambda variant: variant.name)
+def test_every_instruction_is_modelled(variant):
+    assert "tcgen05" not in rewrite(built.ptx(variant), "")
+
+
+def test_what_is_not_modelled_is_refused():
+    with pytest.raises(Unsupported, match="cta_group::2"):
+        rewrite(built.ptx(TCGEN05[0]).replace("mma.cta_group::1", "mma.cta_group::2"), "")
+
+
+@pytest.mark.skipif(not (built.tool("nvcc") and built.tool("ptxas")), reason="needs nvcc and ptxas")
+def test_translations_assemble():
+    small = [v for v in CATALOG if v.arch in SM100.archs and v.head_dim is None]
+    for variant in (TCGEN05[0], *small):
+        assert emulator.assemble(built.ptx(variant)).startswith(b"\x7fELF")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_schedules_give_the_same_bits(layout):
+    case, results = make_case(**{"group": 16, "head_dim": 128} | LAYOUTS[layout]), []
+    for backend in EMULATED:
+        with backend.activate():
+            results.append(backend.run(case))
+    assert_right(results[0], case)
+    for other in results[1:]:
+        assert_bit_equal(other, results[0])
+
+
+@pytest.mark.parametrize("name", [name for name in FAULTS if name != "none"])
+def test_planted_faults_change_the_ptx(name):
+    ptx = built.ptx(TCGEN05[0])
+    assert FAULTS[name][0](ptx) != ptx
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", FAULTS)
+def test_planted_faults_are_caught(name):
+    EMULATED[0].activate()  # skips if it must
+    child = subprocess.run(
+        [sys.executable, "-m", "emulator.planted", name],
+        cwd=Path(__file__).parent,
+        env=os.environ | {"PYTHONUNBUFFERED": "1"},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        timeout=300,
+        check=False,
+    )
+    assert re.search(FAULTS[name][1], child.stdout), child.stdout[-3000:]
+    assert (child.returncode == 0) == (name == "none")
