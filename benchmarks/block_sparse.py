@@ -17,7 +17,11 @@ from measure import WrongResult, compile_ours, measure, prepare
 from peers import PEERS
 from workloads import CASES, DEFAULT_CASES, Workload
 
-_CHOICES = {"dtype": ("bfloat16", "float16"), "partial_dtype": ("input", "float32"), "kernels": ("tuned", "portable")}
+_CHOICES = {
+    "dtype": ("bfloat16", "float16"),
+    "partial_dtype": ("input", "float32"),
+    "kernels": ("tuned", "portable"),
+}
 
 
 def positive(text: str) -> int:

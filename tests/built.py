@@ -11,7 +11,6 @@ from jax_sparse_attn._cuda.installed import KERNELS
 from jax_sparse_attn._kernels.build import cache_directory
 
 
-
 def ptx(variant):
     """The very PTX that the installed cubin was assembled from. Only the build's cache has it."""
     manifest = KERNELS[variant].manifest

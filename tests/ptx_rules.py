@@ -27,7 +27,9 @@ RULES = {
     "load not waited for": Rule(r"tcgen05\.ld", r"tcgen05\.wait::ld", rf"{_SYNC}|tcgen05\.st|ret"),
     "store not waited for": Rule(r"tcgen05\.st", r"tcgen05\.wait::st", rf"{_SYNC}|ret"),
     "no fence before a sync": Rule(r"tcgen05\.(ld|st)", r"tcgen05\.fence::before", _SYNC),
-    "no fence after a sync": Rule(r"mbarrier\.try_wait|bar\.sync", r"tcgen05\.fence::after", _ACCESS),
+    "no fence after a sync": Rule(
+        r"mbarrier\.try_wait|bar\.sync", r"tcgen05\.fence::after", _ACCESS
+    ),
     "no proxy fence": Rule(r"cp\.async\.wait", r"fence\.proxy\.async", _SYNC),
     "no barrier fence": Rule(r"mbarrier\.init", r"fence\.mbarrier_init", _SYNC),
 }
@@ -45,7 +47,9 @@ def parse(ptx):
         elif token["label"]:
             scopes[-1][token["label"]] = len(statements)
         elif not token[0].startswith("."):
-            guard, op, operands = re.match(r"(@\S+\s+)?(\S+)\s*(.*)", token["statement"], re.S).groups()
+            guard, op, operands = re.match(
+                r"(@\S+\s+)?(\S+)\s*(.*)", token["statement"], re.S
+            ).groups()
             assert not op.startswith("brx"), "indirect branches are not followed"
             leaves = op.split(".")[0] in ("bra", "ret", "exit") and not guard
             successors = [] if leaves else [len(statements) + 1]
@@ -94,9 +98,13 @@ def register_budget_fits(ptx, launch_registers, crews):
     """Whether `crews` warpgroups can grow by what the others give up. If not, they wait forever."""
     warpgroups = int(re.search(r"\.reqntid (\d+)", ptx)[1]) // 128
     [high], [low] = (
-        {int(count) for count in re.findall(rf"setmaxnreg\.{way}\S* (\d+);", ptx)}
+        {int(count) for count in re.findall(rf"setmaxnreg\.{way}\S*\s+(\d+);", ptx)}
         for way in ("inc", "dec")
     )
     allowed = all(count % 8 == 0 and 24 <= count <= 256 for count in (low, high))
     wanted = crews * high + (warpgroups - crews) * low
-    return allowed and low <= launch_registers <= high and wanted <= warpgroups * launch_registers <= 512
+    return (
+        allowed
+        and low <= launch_registers <= high
+        and wanted <= warpgroups * launch_registers <= 512
+    )

@@ -36,7 +36,9 @@ def test_self_check(tmp_path):
     result = python("-m", "jax_sparse_attn", cwd=tmp_path)
     assert result.returncode == 0, result.stdout + result.stderr
     assert re.search(
-        r"device: .*kernels chosen: .*attention: ok.*combine: ok.*sparse: .* ms.*dense .* ms.*passed", result.stdout, re.S
+        r"device: .*kernels chosen: .*attention: ok.*combine: ok.*sparse: .* ms.*dense .* ms.*passed",
+        result.stdout,
+        re.S,
     )
 
 
@@ -46,7 +48,9 @@ def test_self_check_fails_on_wrong_results(monkeypatch, capsys, error):
     monkeypatch.setattr(
         _self_check, "block_sparse_attention", lambda *a, **k: attend(*a, **k) + error
     )
-    assert not _self_check.check_and_time(_self_check.make_operands(256, 2, 1, 4), implementation="reference")
+    assert not _self_check.check_and_time(
+        _self_check.make_operands(256, 2, 1, 4), implementation="reference"
+    )
     assert "attention: FAILED" in capsys.readouterr().out
 
 

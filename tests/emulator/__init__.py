@@ -53,7 +53,9 @@ def _compile(*command):
 
 @functools.cache
 def _model_ptx():
-    return _compile(built.tool("nvcc"), "-std=c++17", "-rdc=true", "-ptx", _HERE / "model.cu").decode()
+    return _compile(
+        built.tool("nvcc"), "-std=c++17", "-rdc=true", "-ptx", _HERE / "model.cu"
+    ).decode()
 
 
 def assemble(ptx):

@@ -28,8 +28,12 @@ def _drop_wait_before(instruction):
     """Make the last barrier wait before the first such instruction pass at once."""
 
     def edit(ptx):
-        waits = list(re.finditer(r"mbarrier\.try_wait\S* (\w+),[^;]*;", ptx[: ptx.index(instruction)]))
-        return f"{ptx[: waits[-1].start()]}setp.eq.u32 {waits[-1][1]}, 0, 0;{ptx[waits[-1].end() :]}"
+        waits = list(
+            re.finditer(r"mbarrier\.try_wait\S* (\w+),[^;]*;", ptx[: ptx.index(instruction)])
+        )
+        return (
+            f"{ptx[: waits[-1].start()]}setp.eq.u32 {waits[-1][1]}, 0, 0;{ptx[waits[-1].end() :]}"
+        )
 
     return edit
 

@@ -26,7 +26,6 @@ class Rows(NamedTuple):
     peak: cute.Tensor  # [2]
     total: cute.Tensor  # [2]: over this thread's columns only
 
-
     def rescale(self, factors: Sequence[Float32]) -> None:
         for i in range(cute.size(self.sums)):
             self.sums[i] *= factors[i // 2 % 2]

@@ -42,7 +42,9 @@ class Kernel(Products):
     ) -> None:
         lane, visible = cute.arch.lane_idx(), strip.visible(p, run)
         # Lane i holds word i of a step; a step past the last has no keys.
-        address = ptx.address_of(p.steps, (run.first_slot + run.begin) * p.top_k * STEP_WORDS + lane)
+        address = ptx.address_of(
+            p.steps, (run.first_slot + run.begin) * p.top_k * STEP_WORDS + lane
+        )
         word = ptx.load_if(lane < STEP_WORDS, address, Int32(0))
         token, head = ptx.divide(strip.first_row + (lane & 15), p.group)
         row = ((run.first_query + token) * p.kv_heads + run.kv_head) * p.group + head

@@ -70,7 +70,9 @@ class Products(ptx.Static):
         self._load(p, p.key, first, tiles)
         return gather.read_strip(self.head_dim, strip)
 
-    def _multiply(self, result: cute.Tensor, n: int, a: Sequence[Int32], b: Sequence[Int32]) -> None:
+    def _multiply(
+        self, result: cute.Tensor, n: int, a: Sequence[Int32], b: Sequence[Int32]
+    ) -> None:
         """Add a 16 x 16 x 16 product to columns 16n to 16n + 15."""
         kind = ptx.SUFFIXES[self.dtype]
         operands = ", ".join(ptx.operands(*span) for span in ((0, 4), (4, 4), (8, 2), (10, 4)))

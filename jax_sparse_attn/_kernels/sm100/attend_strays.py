@@ -71,7 +71,9 @@ class Kernel:
         base = cute.arch.make_warp_uniform(allocation[0])
         crew = ptx.select(warp < ISSUER, warp >> 2, warp & 1)
         address, handoff = base + crew * tmem.CREW_COLUMNS, make_ring(handoffs + 2 * crew, 1)
-        query = blocks + self.slots * 2 * self.products.block_bytes + crew * self.products.query_bytes
+        query = (
+            blocks + self.slots * 2 * self.products.block_bytes + crew * self.products.query_bytes
+        )
         if warp < ISSUER:
             cute.arch.setmaxregister_increase(CONSUMER_REGISTERS)
             self.attend(p, slabs.make_share(p, CREWS), handoff, address, query, warp)
@@ -118,7 +120,9 @@ class Kernel:
         tmem.commit(handoff.full(0))
         handoff.wait_full(2 * lap)
 
-    def gather_queries(self, p: AttendStrays, found: Lookup, first_row: Int32, query: Int32) -> None:
+    def gather_queries(
+        self, p: AttendStrays, found: Lookup, first_row: Int32, query: Int32
+    ) -> None:
         def place(row: Int32, chunk: Int32) -> Int32:
             return query + self.products.query_offset(first_row + row, chunk)
 
@@ -132,7 +136,13 @@ class Kernel:
 
     @cute.jit
     def attend(
-        self, p: AttendStrays, share: Share, handoff: Ring, address: Int32, query: Int32, warp: Int32
+        self,
+        p: AttendStrays,
+        share: Share,
+        handoff: Ring,
+        address: Int32,
+        query: Int32,
+        warp: Int32,
     ) -> None:
         products, crew, first_row = self.products, warp >> 2, (warp & 3) * 32
         row, lap = first_row + cute.arch.lane_idx(), Int32(0)

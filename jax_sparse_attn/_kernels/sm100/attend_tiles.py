@@ -163,7 +163,9 @@ class Kernel:
         turn, received = Int32(0), Int32(0)
         while feed.await_steps(turn) >= 0:
             visible = [strip.visible(p, feed.read_run(turn)) for strip in strips]
-            rows = [TensorRows(at + tmem.SUMS, *fragments.empty_state(), columns) for at in addresses]
+            rows = [
+                TensorRows(at + tmem.SUMS, *fragments.empty_state(), columns) for at in addresses
+            ]
             first = received
             while self.receive(crew, received) >= 0:
                 self.softmax(p, crew, strips, addresses, rows, visible)

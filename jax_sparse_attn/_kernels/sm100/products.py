@@ -27,7 +27,9 @@ class Products(SwizzledTiles):
         source = tcgen05.OperandSource.SMEM if in_shared else tcgen05.OperandSource.TMEM
         shape, group = (self.rows, columns, 16), tcgen05.CtaGroup.ONE
         mma = cute.make_tiled_mma(
-            tcgen05.MmaF16BF16Op(self.dtype, Float32, shape, group, source, OperandMajorMode.K, b_major)
+            tcgen05.MmaF16BF16Op(
+                self.dtype, Float32, shape, group, source, OperandMajorMode.K, b_major
+            )
         )
 
         def in_tensor_memory(address: Int32, like: cute.Tensor) -> cute.Tensor:
@@ -37,7 +39,9 @@ class Products(SwizzledTiles):
         if in_shared:
             left = mma.make_fragment_A(mma.get_slice(0).partition_A(a))
         else:
-            left = in_tensor_memory(a, mma.make_fragment_A(mma.partition_shape_A((self.rows, depth))))
+            left = in_tensor_memory(
+                a, mma.make_fragment_A(mma.partition_shape_A((self.rows, depth)))
+            )
         right = mma.make_fragment_B(mma.get_slice(0).partition_B(b))
         sums = in_tensor_memory(result, mma.make_fragment_C(mma.partition_shape_C(shape[:2])))
         for k in range(depth // 16):

@@ -110,4 +110,6 @@ class TensorRows(NamedTuple):
         """No product is writing the sums: the scores that led here were issued after the last."""
         for first in range(0, cute.size(self.columns), 32):  # few registers are free
             [part] = load([self.sums + first], 32)
-            _store(self.sums + first, "16x256b.x4", [part[i] * factors[i // 2 % 2] for i in range(16)])
+            _store(
+                self.sums + first, "16x256b.x4", [part[i] * factors[i // 2 % 2] for i in range(16)]
+            )
