@@ -66,12 +66,15 @@ def _entry(kernel: Constexpr, signature: Constexpr, values: tuple) -> None:
 
 
 @cute.jit
-def _stub(kernel: Constexpr, variant: Constexpr, scalars: tuple) -> None:
-    """Traced to fix the kernel's signature and block size; never run."""
+def _stub(kernel: Constexpr, variant: Constexpr, scalars: tuple, blocks: Int32) -> None:
+    """Traced to fix the kernel's signature and block size; never run.
+
+    The grid must be a run-time value, or the compiler folds it and the block index into the kernel.
+    """
     values = tuple(map(_host_value, parameter_kinds(variant.signature).values(), scalars))
     _entry.set_name_prefix(variant.kernel)
     _entry(kernel, variant.signature, values).launch(
-        grid=(1, 1, 1), block=(kernel.threads, 1, 1), min_blocks_per_mp=kernel.blocks_per_sm
+        grid=(blocks, 1, 1), block=(kernel.threads, 1, 1), min_blocks_per_mp=kernel.blocks_per_sm
     )
 
 
@@ -97,7 +100,7 @@ def compile_variant(variant: Variant) -> Compiled:
     with tempfile.TemporaryDirectory() as dump:
         options = f"--gpu-arch {variant.arch} --keep-cubin --keep-ptx --dump-dir {dump}"
         warnings.filterwarnings("ignore", "Skip auto `preferred_smem_carveout`")  # needs a GPU
-        compiled = cute.compile(_stub, kernel, variant, scalars, options=options)
+        compiled = cute.compile(_stub, kernel, variant, scalars, Int32(1), options=options)
         cubin, text = compiled.__cubin__, compiled.__ptx__
         Path(dump, "kernel").write_bytes(cubin)
         resources = _resources(Path(dump, "kernel"))

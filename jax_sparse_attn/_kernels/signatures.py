@@ -170,7 +170,7 @@ def without_tma(signature: type) -> type:
         (name.removesuffix("_map"), Address if kind == "tensor_map" else Annotated[Any, kind])
         for name, kind in parameter_kinds(signature).items()
     ]
-    return NamedTuple(signature.__name__, fields)  # type: ignore[misc]
+    return NamedTuple(signature.__name__, fields)  # type: ignore[misc, return-value]
 
 
 class Combine(NamedTuple):

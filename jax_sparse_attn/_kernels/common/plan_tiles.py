@@ -9,8 +9,6 @@ The order of steps (ascending) and of a token's strays (by window, then as liste
 that is all that the results' rounding depends on.
 """
 
-from typing import Any
-
 import cutlass
 from cutlass import Boolean, Int32, Int64, cute, range_constexpr
 from cutlass.memory import SmemAllocator
