@@ -37,6 +37,12 @@ def test_attention_uses_its_tensor_cores(variant):
     assert len(re.findall(r"HGMMA.*gsb0", sass)) == (2 if family == "sm90" else 0)
 
 
+@pytest.mark.parametrize("variant", matching("sm_90a/(?!plan_rounds)"), ids=lambda v: v.name)
+def test_the_grid_is_not_compiled_in(variant):
+    """A kernel that never asks which block it is has had its grid folded away."""
+    assert "%ctaid.x" in built.ptx(variant)
+
+
 def test_filters():
     assert matching("") == list(CATALOG)
     assert matching("none") == matching("for:sm_75") == []

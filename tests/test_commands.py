@@ -35,11 +35,8 @@ def test_importing_needs_only_jax(tmp_path):
 def test_self_check(tmp_path):
     result = python("-m", "jax_sparse_attn", cwd=tmp_path)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert re.search(
-        r"device: .*kernels chosen: .*attention: ok.*combine: ok.*sparse: .* ms.*dense .* ms.*passed",
-        result.stdout,
-        re.S,
-    )
+    parts = "device: ", "kernels chosen: ", "attention: ok", "combine: ok", "sparse: ", "dense "
+    assert re.search(".*".join([*parts, " ms", "passed"]), result.stdout, re.S)
 
 
 @pytest.mark.parametrize("error", [0.5, np.nan])

@@ -54,5 +54,5 @@ def test_register_budgets(variant):
 
 @pytest.mark.parametrize(("way", "count"), [("inc", 232), ("dec", 96), ("dec", 20), ("inc", 160)])
 def test_a_wrong_register_budget_is_found(way, count):
-    planted = re.sub(rf"(setmaxnreg\.{way}\S*) \d+;", rf"\1 {count};", built.ptx(STRAYS))
+    planted = re.sub(rf"(setmaxnreg\.{way}\S*)\s+\d+;", rf"\1 {count};", built.ptx(STRAYS))
     assert not fits(STRAYS, planted)

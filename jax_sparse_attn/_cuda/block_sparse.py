@@ -17,7 +17,6 @@ from .target import Unsupported, find_target
 
 MAX_GROUP = 64
 MAX_TOP_K = 128
-TUNE = dict(tune=8 << 8, crew=0.5, tile=1.0)
 _PANEL = 64  # channels in a 128-byte swizzled row
 BUFFERS = (
     *("query", "key", "value", "sinks", "block_indices", "key_start", "visible"),
@@ -81,14 +80,8 @@ def _shared_values(schedule: Schedule, key_rows: int, scale: float) -> dict[str,
     places = {name: Place(index) for index, name in enumerate(BUFFERS)}
     tables = {name: places["workspace"].plus(at) for name, at in schedule.offsets().items()}
     # A stray costs about as much as half a crew's step. A step that few crews take idles the rest.
-    quorums = (
-        (
-            math.ceil(problem.crew_tokens * TUNE["crew"]),
-            math.ceil(problem.crew_tokens * TUNE["tile"]),
-        )
-        if schedule.has_strays
-        else (1, 1)
-    )
+    half = ceil_div(problem.crew_tokens, 2)
+    quorums = (half, problem.crew_tokens if problem.tiling.crews > 1 else half)
     return {
         **problem._asdict(),
         **places,
@@ -96,15 +89,14 @@ def _shared_values(schedule: Schedule, key_rows: int, scale: float) -> dict[str,
         **_tensor_maps(problem, key_rows, places),
         "block_shift": problem.block_size.bit_length() - 1,
         "crew_tokens": problem.crew_tokens,
-        "crew_quorum": quorums[0],
-        "tile_quorum": quorums[1],
+        "crew_quorum": quorums[0] if schedule.has_strays else 1,
+        "tile_quorum": quorums[1] if schedule.has_strays else 1,
         "head_tiles": schedule.head_tiles,
         "segment_tiles": schedule.segment_tiles,
         "buckets": schedule.buckets,
         "round_slabs": schedule.round_slabs,
         "wide_partials": problem.partial_bytes == 4,
         "scale_log2": scale * math.log2(math.e),
-        "tune": TUNE["tune"],
     }
 
 

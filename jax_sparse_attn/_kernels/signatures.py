@@ -131,7 +131,6 @@ class AttendStrays(NamedTuple):
     crew_tokens: Int
     wide_partials: Int  # whether partials are float32
     scale_log2: Float  # scale * log2(e), positive
-    tune: Int
 
 
 class AttendTiles(NamedTuple):
@@ -161,7 +160,6 @@ class AttendTiles(NamedTuple):
     head_tiles: Int
     wide_partials: Int
     scale_log2: Float
-    tune: Int
 
 
 def without_tma(signature: type) -> type:

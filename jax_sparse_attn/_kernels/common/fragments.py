@@ -1,18 +1,14 @@
 """Attention on accumulators as mma.sync and wgmma lay them out.
 
-A warp holds a strip of 16 rows. A thread holds rows `lane // 4` and `lane // 4 + 8`, its two halves, and in
-each the columns 8i + 2 * (lane % 4) and the next, as elements 4i + 2 * half and the next. The four
-threads that share a row are a quad.
-
-A partial result keeps that order, so that neither its writer nor its reader shuffles: it is a
-series of 16-byte vectors per thread, and the eight threads of two rows fill a 128-byte line.
+A warp holds a strip of 16 rows. A thread holds rows `lane // 4` and `lane // 4 + 8`, its two
+halves, and in each the columns 8i + 2 * (lane % 4) and the next, as elements 4i + 2 * half and the
+next. The four threads that share a row are a quad.
 """
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import cutlass
-from cutlass import Boolean, Constexpr, Float32, Int32, Int64, const_expr, cute, range_constexpr
+from cutlass import Boolean, Float32, Int32, Int64, cute, range_constexpr
 
 from . import ptx, softmax
 
@@ -144,119 +140,6 @@ def softmax_block(scores: cute.Tensor, scale_log2: Float32) -> list[tuple[Float3
 def live_rows(p: Any, first_row: Int32, pairs: Int32) -> list[Boolean]:
     """Whether this thread's rows of the strip at a slab's `first_row` belong to a pair."""
     return [first_row + (cute.arch.lane_idx() >> 2) + 8 * half < pairs * p.group for half in HALVES]
-
-
-def _partial_vectors(p: Any, row: Int32, sums: cute.Tensor, dtype: Any) -> list[Int64]:
-    """The addresses of this thread's vectors in one row of the partial results."""
-    count = cute.size(sums) // 2 * dtype.width // 128
-    in_line = (row & 1) * 64 + (ptx.fresh("laneid") & 3) * 16
-    first = p.partials + Int64(row >> 1) * (128 * count) + in_line
-    return [first + 128 * i for i in range(count)]
-
-
-def _store_partial(
-    p: Any, sums: cute.Tensor, half: int, factor: Float32, row: Int32, live: Boolean, dtype: Any
-) -> None:
-    words = ptx.pack(dtype, [value * factor for value in row_values(sums, half)])
-    for i, address in enumerate(_partial_vectors(p, row, sums, dtype)):
-        ptx.store_if(live, address, words[4 * i : 4 * i + 4], ".cs")
-
-
-@cute.jit
-def store_partials(
-    p: Any,
-    sums: cute.Tensor,
-    results: Sequence[tuple[Float32, Float32]],
-    first_row: Int32,
-    live: Sequence[Boolean],
-    dtype: Constexpr,
-) -> None:
-    """Write a strip from partial row `first_row` on, given each half's `normalizer`."""
-    for half in range_constexpr(2):
-        (factor, lse), row = results[half], first_row + (cute.arch.lane_idx() >> 2) + 8 * half
-        leader = live[half] & (cute.arch.lane_idx() & 3 == 0)
-        ptx.store_if(leader, p.partial_lse + Int64(row) * 4, [lse])
-        if p.wide_partials != 0:
-            _store_partial(p, sums, half, factor, row, live[half], Float32)
-        else:
-            _store_partial(p, sums, half, factor, row, live[half], dtype)
-
-
-def _merge_batch(
-    p: Any, rows: Rows, sources: Sequence[Sequence[tuple[Boolean, Int32]]], dtype: Any
-) -> None:
-    """Add some partial results to each half. All their loads are in flight together."""
-    lses, words = [], []
-    for half in HALVES:
-        missing = Float32(-ptx.INF)
-        lses.append(
-            [ptx.load_if(ok, p.partial_lse + Int64(row) * 4, missing) for ok, row in sources[half]]
-        )
-        words.append(
-            [
-                [ptx.stream_in_if(ok, at) for at in _partial_vectors(p, row, rows.sums, dtype)]
-                for ok, row in sources[half]
-            ]
-        )
-    raise_peaks(
-        rows, [softmax.candidate_peak(softmax.largest(lses[h]), sources[h][0][0]) for h in HALVES]
-    )
-    for half in HALVES:
-        for (ok, _), lse, vectors in zip(sources[half], lses[half], words[half], strict=True):
-            weight = ptx.select(ok, ptx.exp2(lse - rows.peak[half]), 0.0)
-            rows.total[half] += 0.25 * weight  # each thread of the quad adds a share
-            values = [value for vector in vectors for value in ptx.unpack(dtype, vector)]
-            for i, value in zip(elements(rows.sums, half), values, strict=True):
-                rows.sums[i] += weight * value
-
-
-def _find_partial(p: Any, slot: Int32, entry: Int32, count: Int32) -> Int32:
-    return ptx.load_if(entry < count, ptx.address_of(p.strays, slot * p.top_k + entry), Int32(0))
-
-
-@cute.jit
-def _merge_all(
-    p: Any,
-    rows: Rows,
-    slots: Sequence[Int32],
-    counts: Sequence[Int32],
-    offsets: Sequence[Int32],
-    dtype: Constexpr,
-) -> None:
-    batch = const_expr(32 // dtype.width)  # as many as fit the registers that scores have freed
-    most = cute.arch.warp_redux_sync(cutlass.max(counts[0], counts[1]), "max")
-    for first in cutlass.range(0, most, batch, unroll=1):
-        sources = [
-            [
-                (
-                    first + i < counts[h],
-                    _find_partial(p, slots[h], first + i, counts[h]) + offsets[h],
-                )
-                for i in range(batch)
-            ]
-            for h in HALVES
-        ]
-        _merge_batch(p, rows, sources, dtype)
-
-
-@cute.jit
-def merge_strays(
-    p: Any,
-    rows: Rows,
-    slots: Sequence[Int32],
-    live: Sequence[Boolean],
-    offsets: Sequence[Int32],
-    dtype: Constexpr,
-) -> None:
-    """Add the partial results of the tokens at `slots`. `offsets` lead from a stray to its row."""
-    counts = [
-        ptx.load_if(live[half], ptx.address_of(p.stray_count, slots[half]), Int32(0))
-        for half in HALVES
-    ]
-    if p.wide_partials != 0:
-        _merge_all(p, rows, slots, counts, offsets, Float32)
-    else:
-        _merge_all(p, rows, slots, counts, offsets, dtype)
 
 
 def _transpose_quad(words: list[Int32], quad: Int32) -> list[Int32]:

@@ -1,7 +1,6 @@
 """A warp gathers query rows into shared memory with cp.async, whatever the group size."""
 
 from collections.abc import Callable
-from typing import Any
 
 from cutlass import Int32, Int64, cute
 
@@ -14,24 +13,25 @@ def padded_row_bytes(head_dim: int) -> int:
 
 
 def gather_rows(
-    p: Any, sources: Int32, count: int, head_dim: int, place: Callable[[Int32, Int32], Int32]
+    array: Int64, sources: Int32, count: int, head_dim: int, place: Callable[[Int32, Int32], Int32]
 ) -> None:
-    """Start copying `count` rows. Lane i holds the source of row i, in the flattened queries.
+    """Start copying `count` rows of an array [rows, H]. Lane i names row i's source, or -1 for 0s.
 
     `place` gives the shared-memory address of a row's 16-byte chunk.
     """
     chunks = head_dim // 8
     lane_row, chunk = ptx.divide(ptx.fresh("laneid"), chunks)
     for first in range(0, count, 32 // chunks):
-        source = Int64(cute.arch.shuffle_sync(sources, first + lane_row)) * (16 * chunks)
-        ptx.copy_async(place(first + lane_row, chunk), p.query + source + 16 * chunk)
+        source = cute.arch.shuffle_sync(sources, first + lane_row)
+        address = array + Int64(source) * (16 * chunks) + 16 * chunk
+        ptx.copy_async_if(source >= 0, place(first + lane_row, chunk), address)
+
+
+def gather_strip(array: Int64, sources: Int32, head_dim: int, tile: Int32) -> None:
+    """Start copying 16 rows to a padded tile, as one group of copies."""
+    size = padded_row_bytes(head_dim)
+    gather_rows(array, sources, 16, head_dim, lambda row, chunk: tile + row * size + 16 * chunk)
     cute.arch.cp_async_commit_group()
-
-
-def gather_strip(p: Any, sources: Int32, head_dim: int, tile: Int32) -> None:
-    """Start copying 16 rows to a padded tile."""
-    row_bytes = padded_row_bytes(head_dim)
-    gather_rows(p, sources, 16, head_dim, lambda row, chunk: tile + row * row_bytes + 16 * chunk)
 
 
 def read_strip(head_dim: int, tile: Int32) -> list[Int32]:

@@ -117,9 +117,15 @@ def store_if(condition: Any, address: Int64, words: Sequence[Any], hint: str = "
     asm(f"{{ .reg .pred p; setp.ne.b32 p, $0, 0; {write} }}", condition, address, *words)
 
 
-def copy_async(shared: Int32, source: Int64, size: Any = 16) -> None:
-    """Start a 16-byte copy to shared memory. Bytes past `size` are zeroed, not read."""
-    asm("cp.async.cg.shared.global [$0], [$1], 16, $2;", shared, source, size)
+def copy_async_if(condition: Any, shared: Int32, source: Int64, size: int = 16) -> None:
+    """Start a copy of 4, 8 or 16 bytes to shared memory, or write zeros without reading."""
+    copy = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global [$1], [$2], {size}, p;"
+    asm(f"{{ .reg .pred p; setp.eq.b32 p, $0, 0; {copy} }}", condition, shared, source)
+
+
+def prefetch_if(condition: Any, address: Int64) -> None:
+    """Start bringing a line into L2."""
+    asm("{ .reg .pred p; setp.ne.b32 p, $0, 0; @p prefetch.global.L2 [$1]; }", condition, address)
 
 
 def load_matrices(shared: Int32, transposed: bool = False) -> list[Int32]:

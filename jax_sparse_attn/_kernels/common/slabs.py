@@ -26,9 +26,9 @@ class Lookup(NamedTuple):
     query: Int32  # the first query row of the pair that holds this lane's row
 
     def source(self, p: Any, row: Int32) -> Int32:
-        """The query row behind a slab's row. Padding gets row 0."""
+        """The query row behind a slab's row. Padding gets -1."""
         place, head = ptx.divide(row, p.group)
-        return ptx.select(place < self.pairs, self.query + head, 0)
+        return ptx.select(place < self.pairs, self.query + head, -1)
 
 
 def slot_count(block_bytes: int) -> int:
@@ -75,7 +75,7 @@ class Share(NamedTuple):
 def make_share(p: AttendStrays, crews: int) -> Share:
     first, end = p.this_round[1], p.this_round[ROUND_WORDS + 1]
     laps = ptx.divide(end - first, crews * cute.arch.grid_dim()[0])[0]
-    burst = cutlass.max(1, cutlass.min(laps >> 3, p.tune >> 8))
+    burst = cutlass.max(1, cutlass.min(laps >> 3, MAX_BURST))
     return Share(first, end, crews, cute.arch.make_warp_uniform(Int32(cute.arch.bfind(burst))))
 
 
@@ -87,7 +87,7 @@ def slots_around(starts: Int32, crew: Int32) -> tuple[Int32, Int32]:
 
 @cute.jit
 def advance(ring: Ring, turn: Int32, slots: Int32, arrive: Constexpr) -> Int32:
-    """Move on by some slots, from turn -1 at first. `arrive` signals a barrier for this consumer."""
+    """Move on by some slots, from turn -1 at first. `arrive` signals for this consumer."""
     for _ in cutlass.range(slots, unroll=1):
         if turn >= 0:
             arrive(ring.empty(turn))

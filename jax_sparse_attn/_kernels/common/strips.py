@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from cutlass import Boolean, Float32, Int32, Int64, cute
 
-from . import fragments, ptx
+from . import fragments, partials, ptx
 from .fragments import HALVES, Rows
 from .tiles import Run
 
@@ -46,7 +46,7 @@ class Strip(NamedTuple):
         tokens, heads, live = self._locate(p, run)
         slots = [run.first_slot + token for token in tokens]
         offsets = [head - p.this_round[1] * slab_rows for head in heads]
-        fragments.merge_strays(p, rows, slots, live, offsets, dtype)
+        partials.merge_strays(p, rows, slots, live, offsets, dtype)
 
     def finish(self, p: Any, run: Run, rows: Rows, dtype: Any) -> None:
         """Write the output and the lse."""

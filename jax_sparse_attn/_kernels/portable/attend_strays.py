@@ -9,7 +9,7 @@ from typing import Any
 import cutlass
 from cutlass import Int32, cute
 
-from ..common import fragments
+from ..common import fragments, partials
 from ..common.fragments import HALVES
 from ..common.slabs import read_slab
 from ..signatures import ROUND_WORDS, SLAB_WORDS
@@ -35,4 +35,4 @@ class Kernel(Products):
                 self.attend(p, tiles, rows, query, (chunk, after), live, [Int32(CHUNK)] * 2)
             results = [fragments.normalizer(rows.peak[h], rows.total[h]) for h in HALVES]
             row = (slab - first) * ROWS + first_row
-            fragments.store_partials(p, rows.sums, results, row, live, self.dtype)
+            partials.store_partials(p, rows.sums, results, row, live, self.dtype)

@@ -48,7 +48,7 @@ class Kernel(Products):
         word = ptx.load_if(lane < STEP_WORDS, address, Int32(0))
         token, head = ptx.divide(strip.first_row + (lane & 15), p.group)
         row = ((run.first_query + token) * p.kv_heads + run.kv_head) * p.group + head
-        sources = ptx.select(token < run.end, row, 0)
+        sources = ptx.select(token < run.end, row, -1)
         query = self.begin(p, tiles, sources, self.first_chunk(run, key_start, word))
         for step in cutlass.range(run.steps, unroll=1):
             address += 4 * STEP_WORDS

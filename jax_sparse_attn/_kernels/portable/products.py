@@ -57,8 +57,7 @@ class Products(ptx.Static):
         source += head * head_bytes + 16 * vector
         tile += thread_row * self.row_bytes + 16 * vector
         for row in range(0, CHUNK, stride := self.threads // vectors):
-            size = ptx.select(thread_row < chunk.count - row, Int32(16), 0)
-            ptx.copy_async(tile + row * self.row_bytes, source, size)
+            ptx.copy_async_if(thread_row < chunk.count - row, tile + row * self.row_bytes, source)
             source = ptx.step_address(source, p.kv_heads, stride * head_bytes)
         cute.arch.cp_async_commit_group()
 
@@ -66,7 +65,7 @@ class Products(ptx.Static):
         """Load the first keys and the queries, whose rows lanes 0 to 15 name, and return those."""
         strip = tiles + self.tile_bytes + self.warp() * 16 * self.row_bytes
         cute.arch.sync_threads()  # the previous values have been read
-        gather.gather_strip(p, sources, self.head_dim, strip)
+        gather.gather_strip(p.query, sources, self.head_dim, strip)
         self._load(p, p.key, first, tiles)
         return gather.read_strip(self.head_dim, strip)
 

@@ -22,7 +22,7 @@ from cutlass import Int32, Int64, cute, range_constexpr
 from cutlass.memory import SmemAllocator
 
 from ..catalog import Variant
-from ..common import fragments, gather, ptx, slabs
+from ..common import fragments, gather, partials, ptx, slabs
 from ..common.pipeline import Ring, make_ring
 from ..common.slabs import Lookup, Share
 from ..signatures import AttendStrays
@@ -127,7 +127,8 @@ class Kernel:
             return query + self.products.query_offset(first_row + row, chunk)
 
         sources = found.source(p, first_row + cute.arch.lane_idx())
-        gather.gather_rows(p, sources, 32, self.products.head_dim, place)
+        gather.gather_rows(p.query, sources, 32, self.products.head_dim, place)
+        cute.arch.cp_async_commit_group()
 
     def hand_over_queries(self, handoff: Ring) -> None:
         cute.arch.cp_async_wait_group(0)
@@ -169,5 +170,5 @@ class Kernel:
             for i in range_constexpr(len(STRIPS)):
                 live = fragments.live_rows(p, first_row + 16 * i, pairs)
                 at = slab_row + first_row + 16 * i
-                fragments.store_partials(p, sums[i], results[i], at, live, products.dtype)
+                partials.store_partials(p, sums[i], results[i], at, live, products.dtype)
             lap += 1

@@ -14,7 +14,7 @@ from cutlass import Int32, Int64, cute
 from cutlass.memory import SmemAllocator
 
 from ..catalog import Variant
-from ..common import fragments, gather, ptx, slabs
+from ..common import fragments, gather, partials, ptx, slabs
 from ..common.pipeline import Ring, arrive_as_warp, make_ring
 from ..common.slabs import Share
 from ..signatures import AttendStrays
@@ -67,12 +67,12 @@ class Kernel:
         tile = blocks + self.slots * 2 * products.block_bytes + warp * self.strip_bytes
         row, lap, turn = first_row + (cute.arch.lane_idx() & 15), Int32(0), Int32(-1)
         current, following = share.look_up(p, 0, crew, row), share.look_up(p, 1, crew, row)
-        gather.gather_strip(p, current.source(p, row), products.head_dim, tile)
+        gather.gather_strip(p.query, current.source(p, row), products.head_dim, tile)
         while share.slab(lap) < share.end_slab:
             (before, after), pairs = slabs.slots_around(current.starts, crew), current.pairs
             turn = slabs.advance(ring, turn, before, arrive_as_warp)
             query = gather.read_strip(products.head_dim, tile)
-            gather.gather_strip(p, following.source(p, row), products.head_dim, tile)
+            gather.gather_strip(p.query, following.source(p, row), products.head_dim, tile)
             current, following = following, share.look_up(p, lap + 2, crew, row)
 
             key = blocks + ring.slot(turn) * 2 * products.block_bytes
@@ -87,7 +87,7 @@ class Kernel:
 
             at = (share.slab(lap) + crew - share.first_slab) * products.rows + first_row
             live = fragments.live_rows(p, first_row, pairs)
-            fragments.store_partials(p, sums, results, at, live, products.dtype)
+            partials.store_partials(p, sums, results, at, live, products.dtype)
             turn = slabs.advance(ring, turn, after, arrive_as_warp)
             lap += 1
         cute.arch.cp_async_wait_group(0)

@@ -72,18 +72,12 @@ class Kernel:
             query_ring.wait_full(turn)
             if steps == 0:
                 query_ring.release(turn)
-            # Merging waits on memory, so the crews do it at different times.
-            merge_step = ptx.divide(steps * (strip.crew + 1), CREWS + 1)[0]
-            if p.tune & 1 != 0:
-                merge_step = steps
-            for step in cutlass.range(steps + 1, unroll=1):
-                if step == merge_step:
-                    strip.merge(p, feed.read_run(turn), rows, products.rows, products.dtype)
-                if step < steps:
-                    self.step(p, feed, block_turn, strip, rows, visible, step == steps - 1)
-                    block_turn += 2
+            for step in cutlass.range(steps, unroll=1):
+                self.step(p, feed, block_turn, strip, rows, visible, step == steps - 1)
+                block_turn += 2
             run = feed.read_run(turn)  # again, rather than held in registers all the while
             feed.run_ring.release(turn)
+            strip.merge(p, run, rows, products.rows, products.dtype)
             strip.finish(p, run, rows, products.dtype)
             turn += 1
             steps = feed.await_steps(turn)
