@@ -21,6 +21,7 @@ _CHOICES = {
     "dtype": ("bfloat16", "float16"),
     "partial_dtype": ("input", "float32"),
     "kernels": ("tuned", "portable"),
+    "backward": ("none", "fast", "deterministic"),
 }
 
 
@@ -59,7 +60,9 @@ def make_parser() -> argparse.ArgumentParser:
 def report(record: dict[str, Any]) -> None:
     print(
         "\n{case}: {batch} x {tokens:,} tokens, {heads} / {kv_heads} heads of size {head_dim}, "
-        "top-{top_k} of {block_size}, {dtype}, {pattern}".format(**record, **record["workload"])
+        "top-{top_k} of {block_size}, {dtype}, {pattern}, backward: {backward}".format(
+            **record, **record["workload"]
+        )
     )
     ours = record["seconds"]["ours"]
     for name, seconds in record["seconds"].items():
@@ -96,7 +99,7 @@ def main(argv: list[str] | None = None) -> None:
         try:
             if arguments.once:
                 workload, operands, _ = prepare(workload)
-                compile_ours(workload, operands)(*operands).block_until_ready()
+                jax.block_until_ready(compile_ours(workload, operands)(*operands))
                 continue
             record = measure(name, workload, arguments.peers, arguments.rounds)
         except (ValueError, WrongResult) as error:

@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 import jax_sparse_attn as jsa
 import patterns
-from jax_sparse_attn._accuracy import TOLERANCE, sampled_error
+from jax_sparse_attn._accuracy import TOLERANCE, sampled_error, sampled_gradient_error
 from jax_sparse_attn._timing import median_seconds
 from kernel_times import kernel_seconds
 from peers import PEERS
@@ -27,6 +27,7 @@ def compile_ours(workload: Workload, operands: Sequence[jax.Array]) -> Any:
     config = jsa.Config(
         partial_dtype=None if workload.partial_dtype == "input" else workload.partial_dtype,
         max_workspace_bytes=workload.max_workspace_bytes,
+        deterministic_backward=workload.backward == "deterministic",
         portable=workload.kernels == "portable",
     )
     attend = functools.partial(
@@ -36,7 +37,7 @@ def compile_ours(workload: Workload, operands: Sequence[jax.Array]) -> Any:
         implementation="cuda" if jax.default_backend() == "gpu" else "reference",
         config=config,
     )
-    return jax.jit(attend).lower(*operands).compile()
+    return workload.timed(attend).lower(*operands).compile()
 
 
 def prepare(workload: Workload) -> tuple[Workload, list[jax.Array], int]:
@@ -45,7 +46,9 @@ def prepare(workload: Workload) -> tuple[Workload, list[jax.Array], int]:
     workload = workload.sized_like(lists)
     keys = patterns.attended_keys(lists, workload.block_size)
     flops = 4 * workload.head_dim * (workload.heads // workload.kv_heads) * keys
-    return workload, [*workload.arrays(), jnp.asarray(lists)], flops
+    operands = workload.arrays()
+    operands.insert(3, jnp.asarray(lists))
+    return workload, operands, flops if workload.backward == "none" else flops * 7 // 2
 
 
 def measure(name: str, workload: Workload, peers: Sequence[str], rounds: int) -> dict[str, Any]:
@@ -53,11 +56,16 @@ def measure(name: str, workload: Workload, peers: Sequence[str], rounds: int) ->
     progress = tqdm(total=len(peers) + rounds + 2, desc=f"{name}: lists", leave=False, disable=None)
     workload, operands, flops = prepare(workload)
 
-    def check(output: jax.Array) -> float:
-        error = sampled_error(output, *operands, block_size=workload.block_size)
+    def within_tolerance(error: float) -> float:
         if not error <= TOLERANCE:
             raise WrongResult(f"{error:.1f} roundings from the reference, limit {TOLERANCE}")
         return error
+
+    def check(result: Any) -> float:
+        output = result if workload.backward == "none" else result[0]
+        return within_tolerance(
+            sampled_error(output, *operands[:4], block_size=workload.block_size)
+        )
 
     def step(label: str) -> Any:
         progress.set_description(f"{name}: {label}")
@@ -67,6 +75,13 @@ def measure(name: str, workload: Workload, peers: Sequence[str], rounds: int) ->
     ours = compile_ours(workload, operands)
     functions: dict[str, Callable[[], Any]] = {"ours": functools.partial(ours, *operands)}
     error, skipped = check(functions["ours"]()), {}
+    if workload.backward != "none":
+        gradient_error = sampled_gradient_error(
+            lambda cotangent: ours(*operands[:4], cotangent)[1],
+            *operands[:4],
+            block_size=workload.block_size,
+        )
+        error = max(error, within_tolerance(gradient_error))
     for peer in peers:
         step(f"checking {peer}")
         try:

@@ -20,7 +20,8 @@ def dense(workload: Workload, operands: Sequence[jax.Array]) -> Contender:
     """Causal attention over all keys; with cuDNN on a GPU."""
     backend: Any = "cudnn" if jax.default_backend() == "gpu" else "xla"
     attend = functools.partial(jax.nn.dot_product_attention, is_causal=True, implementation=backend)
-    return Contender(functools.partial(jax.jit(attend), *operands[:3]), None)
+    timed = workload.timed(lambda query, key, value, _: attend(query, key, value))
+    return Contender(functools.partial(timed, *operands), None)
 
 
 def reference(workload: Workload, operands: Sequence[jax.Array]) -> Contender:
@@ -30,7 +31,7 @@ def reference(workload: Workload, operands: Sequence[jax.Array]) -> Contender:
         is_causal=True,
         implementation="reference",
     )
-    return Contender(functools.partial(jax.jit(attend), *operands), jnp.asarray)
+    return Contender(functools.partial(workload.timed(attend), *operands), lambda result: result)
 
 
 class _Pending:
@@ -52,6 +53,8 @@ class _Pending:
 def _to_torch(operands: Sequence[jax.Array]) -> list[Any]:
     import torch
 
+    if len(operands) > 4:
+        raise ValueError("the PyTorch peers are timed forward only")
     return [torch.from_dlpack(array.block_until_ready()) for array in operands]
 
 

@@ -1,7 +1,9 @@
 """What a benchmark case is, and the named ones."""
 
 import dataclasses
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -26,6 +28,7 @@ class Workload:
     partial_dtype: str = "input"
     max_workspace_bytes: int = 2 << 30
     kernels: str = "tuned"
+    backward: str = "none"  # or "fast" or "deterministic": time the forward and backward together
 
     def lists(self) -> np.ndarray:
         """A stored pattern brings its own batch, tokens, key-value heads and top_k."""
@@ -39,15 +42,28 @@ class Workload:
         return dataclasses.replace(self, batch=batch, tokens=tokens, kv_heads=kv_heads, top_k=top_k)
 
     def arrays(self) -> list[jax.Array]:
-        """Query, key and value."""
+        """Query, key and value; and for a backward pass, the output's cotangent."""
+        counts = [self.heads, self.kv_heads, self.kv_heads] + [self.heads] * (
+            self.backward != "none"
+        )
         return [
             jax.random.normal(
                 jax.random.key(seed),
                 (self.batch, self.tokens, heads, self.head_dim),
                 jnp.dtype(self.dtype),
             )
-            for seed, heads in enumerate((self.heads, self.kv_heads, self.kv_heads))
+            for seed, heads in enumerate(counts)
         ]
+
+    def timed(self, attend: Callable[..., jax.Array]) -> Any:
+        """Jit a function of the query, key, value and lists, with its backward if that is timed."""
+
+        def both(*operands: jax.Array) -> tuple[jax.Array, Any]:
+            *floats, lists, cotangent = operands
+            output, pull_back = jax.vjp(lambda *floats: attend(*floats, lists), *floats)
+            return output, pull_back(cotangent)
+
+        return jax.jit(attend if self.backward == "none" else both)
 
 
 CASES = {

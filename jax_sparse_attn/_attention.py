@@ -4,7 +4,6 @@ import functools
 from typing import Any, Literal, overload
 
 import jax
-import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from . import _checks
@@ -138,10 +137,10 @@ def _attend(
     """Reduce the call to the internal form. Jitted, so that an eager call is one dispatch."""
     batched = operands[0].ndim == 4
     query, key, value, indices = (array if batched else array[None] for array in operands)
-    batch, queries, heads, _ = query.shape
-    key_start, visible = key_ranges(layout, batch, queries, key.shape[1], is_causal)
-    sinks = jnp.broadcast_to(_checks.sinks(sinks, heads), (batch, heads))
+    key_start, visible = key_ranges(layout, len(query), query.shape[1], key.shape[1], is_causal)
+    arrays = dict(query=query, key=key, value=value, block_indices=indices)
+    sinks = None if sinks is None else sinks[None]
     output, lse = BLOCK_SPARSE_ATTENTION(
-        query, key, value, sinks, indices, key_start, visible, **options
+        dict(arrays, key_start=key_start, visible=visible, sinks=sinks), **options
     )
     return (output, lse) if batched else (output[0], lse[0])

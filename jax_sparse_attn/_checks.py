@@ -97,9 +97,7 @@ def shape(name: str, array: Any, axes: str, expected: Sequence[int | None]) -> N
 
 
 def sinks(value: Any, heads: int) -> jax.Array:
-    """Return at least float32 sinks. A sink of -inf does nothing, so None becomes that."""
-    if value is None:
-        return jnp.full(heads, -jnp.inf, jnp.float32)
+    """Return at least float32 sinks."""
     array = floats("sinks", value)
     shape("sinks", array, "N", [heads])
     return array if array.dtype.itemsize >= 4 else array.astype(jnp.float32)

@@ -1,7 +1,6 @@
 """The public function that merges attention over disjoint key sets."""
 
 import functools
-import math
 from typing import Any
 
 import jax
@@ -56,12 +55,14 @@ def combine(
 def _combine(
     outputs: jax.Array, residuals: jax.Array, sinks: jax.Array | None, **options: Any
 ) -> tuple[jax.Array, jax.Array]:
-    parts, *tokens, heads, head_dim = outputs.shape
-    rows = (parts, 1, math.prod(tokens), heads)
-    output, lse = COMBINE(
-        outputs.reshape(*rows, head_dim),
-        residuals.reshape(rows).astype(jnp.float32),
-        _checks.sinks(sinks, heads)[None],
-        **options,
-    )
-    return output.reshape(outputs.shape[1:]), lse.reshape(residuals.shape[1:])
+    def merge(outputs: jax.Array, residuals: jax.Array) -> list[jax.Array]:
+        """Add or map token axes until there are two. Reshaping would lose their sharding."""
+        if outputs.ndim < 5:
+            return [result[0] for result in merge(outputs[:, None], residuals[:, None])]
+        if outputs.ndim > 5:
+            return jax.vmap(merge, 1)(outputs, residuals)
+        shared = None if sinks is None else sinks[None]
+        return COMBINE(dict(outputs=outputs, residuals=residuals, sinks=shared), **options)
+
+    output, lse = merge(outputs, residuals.astype(jnp.float32))
+    return output, lse

@@ -12,7 +12,7 @@ from ._attention import block_sparse_attention
 from ._combine import combine
 from ._config import Config
 from ._cuda.block_sparse import choose
-from ._cuda.target import Unsupported
+from ._cuda.target import Unsupported, find_target
 from ._timing import median_seconds
 
 BLOCK = 128
@@ -81,7 +81,8 @@ def check_family(name: str) -> bool:
     config = Config(portable=name == "portable", max_workspace_bytes=1 << 30)
     operands = make_operands(tokens=16384, heads=64, kv_heads=4, top_k=16)
     try:
-        kernels, _ = choose([*operands[:3], None, operands[3]], config, BLOCK)
+        features = dict(dtype="bfloat16", head_dim=128, block_size=BLOCK)
+        kernels = choose(find_target(config), features)
     except Unsupported as reason:
         print(f"FAILED: {reason}")
         return False

@@ -67,8 +67,8 @@ def key_ranges(
 ) -> tuple[jax.Array, jax.Array]:
     """Return `key_start` and `visible`, both [B, T].
 
-    A query may see `visible` keys from row `key_start` of the keys flattened to [B * S]. Whatever
-    the caller's numbers were, that range lies inside the query's own batch row.
+    A query may see `visible` keys of its batch row, from `key_start` on. Whatever the caller's
+    numbers were, that range lies inside the row.
     """
 
     def clamped(lengths: jax.Array | None, size: int) -> jax.Array:
@@ -88,5 +88,4 @@ def key_ranges(
         length = jnp.where(after < 0, 0, clamped(layout.key_value_seq_lengths, keys))
         position = length - 1 - after if layout.query_positions is None else layout.query_positions
     visible = position.clip(-1, length - 1) + 1 if is_causal else length
-    start = start + keys * jnp.arange(batch, dtype=jnp.int32)[:, None]
     return jnp.broadcast_to(start, (batch, queries)), jnp.broadcast_to(visible, (batch, queries))

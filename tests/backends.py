@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 
+import jax
 import pytest
 
 import built
@@ -51,6 +52,17 @@ class Backend:
 
     def run(self, case, **config):
         return self.attend(*case.arrays, config=config, **case.api_options())
+
+    def gradients(self, case, cotangents, **config):
+        """For the query, the key, the value and any sinks."""
+        options = dict(case.api_options(), config=config)
+        sinks = [options.pop("sinks")] if "sinks" in options else []
+
+        def attend(query, key, value, sinks=None):
+            return self.attend(query, key, value, case.indices, sinks=sinks, **options)
+
+        pull_back = jax.jit(lambda floats, cotangents: jax.vjp(attend, *floats)[1](cotangents))
+        return pull_back([*case.arrays[:3], *sinks], cotangents)
 
 
 # Warps 0-3 and 4-7 are the crews, 8 and 9 their issuers, and 10 and 11 load.

@@ -2,10 +2,12 @@
 
 import os
 
+import jax
 import pytest
 
 # Several test processes share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+jax.config.update("jax_num_cpu_devices", 8)
 pytest.register_assert_rewrite("oracle", "backends")
 
 from backends import BACKENDS, KERNEL_BACKENDS  # noqa: E402

@@ -36,3 +36,12 @@ def attention_text(sizes=None, **options):
     return cuda_text(
         on_gpu(jsa.block_sparse_attention, **options), *abstract_operands(**sizes or {})
     )
+
+
+def gradient_of(attend):
+    return jax.grad(lambda *operands: attend(*operands).astype("float32").sum(), (0, 1, 2))
+
+
+def gradient_text(sizes=None, **options):
+    attend = on_gpu(jsa.block_sparse_attention, **options)
+    return cuda_text(gradient_of(attend), *abstract_operands(**sizes or {}))

@@ -59,12 +59,6 @@ def test_traced_options(name):
         jax.jit(lambda x: jsa.block_sparse_attention(**GOOD, **{name: x}))(1)
 
 
-def test_too_many_keys():
-    shapes = {"key": jax.ShapeDtypeStruct((2, 2**30, 2, 8), np.float32)}
-    with pytest.raises(ValueError, match=r"key has 2147483648 tokens .* the limit is"):
-        jax.eval_shape(jsa.block_sparse_attention, **GOOD | shapes | {"value": shapes["key"]})
-
-
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [

@@ -18,7 +18,8 @@ INSTRUCTIONS = {
     "sm90": ("HGMMA", "UTMALDG"),
     "portable": ("HMMA", "LDGSTS"),
 }
-ATTENTION = [variant for variant in CATALOG if variant.kernel.startswith("attend")]
+PRODUCTS = {"attend_tiles": 2, "attend_strays": 2, "attend_backward": 5}
+ATTENTION = [variant for variant in CATALOG if variant.kernel in PRODUCTS]
 
 
 def test_every_variant_is_installed_and_none_spills():
@@ -34,10 +35,12 @@ def test_attention_uses_its_tensor_cores(variant):
     limit = (99 if family == "portable" else 227) * 1024
     assert installed.KERNELS[variant].manifest["shared_bytes"] <= limit
     # Short of registers, ptxas silently waits after every wgmma instead of once for each product.
-    assert len(re.findall(r"HGMMA.*gsb0", sass)) == (2 if family == "sm90" else 0)
+    assert len(re.findall(r"HGMMA.*gsb0", sass)) == (family == "sm90") * PRODUCTS[variant.kernel]
 
 
-@pytest.mark.parametrize("variant", matching("sm_90a/(?!plan_rounds)"), ids=lambda v: v.name)
+@pytest.mark.parametrize(
+    "variant", matching("sm_90a/(?!plan_rounds|attend_backward)"), ids=lambda v: v.name
+)
 def test_the_grid_is_not_compiled_in(variant):
     """A kernel that never asks which block it is has had its grid folded away."""
     assert "%ctaid.x" in built.ptx(variant)
@@ -63,9 +66,10 @@ def test_only_kernels_that_import_a_changed_file_are_recompiled(tmp_path, monkey
             file.write("# changed\n")
         return {v for v, key in zip(CATALOG, before, strict=True) if build.cache_key(v) != key}
 
-    assert changed_by("sm90/products.py") == {v for v in CATALOG if v.folder == "sm90"}
+    assert changed_by("sm90/wgmma.py") == {v for v in CATALOG if v.folder == "sm90"}
     assert changed_by("common/plan_rounds.py") == set(matching("plan_rounds"))
     assert changed_by("common/ptx.py") == set(CATALOG)
+    assert changed_by("signatures/__init__.py") == set(CATALOG)
     assert changed_by("catalog.py") == set()
 
 

@@ -9,21 +9,28 @@ import pytest
 import jax_sparse_attn as jsa
 from jax_sparse_attn._cuda import installed, target
 from jax_sparse_attn._kernels.catalog import CATALOG, PORTABLE, capability
-from lowering import abstract_operands, attention_text, cuda_text, on_gpu
+from lowering import (
+    abstract_operands,
+    attention_text,
+    cuda_text,
+    gradient_of,
+    gradient_text,
+    on_gpu,
+)
 
 
 @pytest.mark.parametrize("variant", CATALOG, ids=lambda variant: variant.name)
 def test_every_variant_lowers(variant):
     arch, dtype = f"sm_{capability(variant.arch)}", variant.dtype or "bfloat16"
+    sizes = {"dtype": dtype, "head_dim": variant.head_dim or 64}
+    config = {"portable": variant.family == PORTABLE, "deterministic_backward": True}
+    options = {"arch": arch, "config": config, "block_size": variant.block_size or 64}
     if variant.kernel == "combine":
         parts = jax.ShapeDtypeStruct((3, 9, 4, 64), dtype), jax.ShapeDtypeStruct((3, 9, 4), "f4")
         text = cuda_text(on_gpu(jsa.combine, arch), *parts)
     else:
-        sizes = {"dtype": dtype, "head_dim": variant.head_dim or 64}
-        config = {"portable": variant.family == PORTABLE}
-        text = attention_text(sizes, arch=arch, config=config, block_size=variant.block_size or 64)
+        text = gradient_text(sizes, **options)
     assert installed.KERNELS[variant].handle in text
-    assert text.count("custom_call") == 1
     assert "while" not in text  # nothing of the reference
 
 
@@ -60,6 +67,7 @@ UNSUPPORTED = [
     ({"sizes": {"top_k": 192}}, "at most 128 entries in a list, got 192"),
     ({"sizes": {"top_k": 2049}}, "at most 128 entries in a list, got 2049"),
     ({"sizes": {"queries": 2**25}}, r"at most \d+ query rows"),
+    ({"sizes": {"batch": 2, "keys": 2**30}}, "keys over all batch rows, got 2147483648"),
     ({"arch": "sm_75"}, "there are kernels for .*sm_90.*, but none for sm_75"),
     ({"config": {"partial_dtype": "float16"}}, "query's bfloat16 or float32, got float16"),
     ({"config": {"max_workspace_bytes": 999}}, r"max_workspace_bytes of at least \d+, got 999"),
@@ -99,18 +107,6 @@ def test_without_a_gpu_the_error_says_how_to_name_one(monkeypatch):
         attention_text(arch=None)
 
 
-def test_gradients_say_that_they_come_from_the_reference():
-    def gradient(implementation):
-        attend = on_gpu(jsa.block_sparse_attention, implementation=implementation)
-        loss = jax.grad(lambda *operands: attend(*operands).astype(jnp.float32).sum())
-        return cuda_text(loss, *abstract_operands())
-
-    with pytest.raises(ValueError, match="no backward kernel"):
-        gradient("cuda")
-    with pytest.warns(jsa.FallbackWarning, match="no backward kernel"):
-        gradient(None)
-
-
 def test_combine_refuses_rows_that_are_not_whole_vectors():
     with pytest.raises(ValueError, match="H a multiple of 8 in bfloat16, got 12"):
         cuda_text(on_gpu(jsa.combine), jnp.zeros((2, 4, 12), jnp.bfloat16), jnp.zeros((2, 4)))
@@ -118,11 +114,16 @@ def test_combine_refuses_rows_that_are_not_whole_vectors():
 
 @pytest.mark.parametrize("tokens", [1000, 32768, 327_680, 2**22])
 @pytest.mark.parametrize("budget", [2 << 30, 200 << 20])
-def test_workspace_stays_within_its_limit(tokens, budget):
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_workspace_stays_within_its_limit(tokens, budget, deterministic):
     sizes = {"queries": tokens, "keys": tokens, "kv_heads": 4}
-    text = attention_text(sizes, config={"max_workspace_bytes": budget})
-    [rows] = set(re.findall(r"tensor<(\d+)x256xui8>", text))
-    assert 0 < 256 * int(rows) <= budget
+    config = {"max_workspace_bytes": budget, "deterministic_backward": deterministic}
+    calls = re.findall(r"custom_call.*", gradient_text(sizes, config=config))
+    [forward], [d_key, d_value, backward] = (
+        [256 * int(rows) for rows in re.findall(r"(\d+)x256xui8", call)] for call in calls
+    )
+    assert max(forward, backward) <= budget
+    assert d_key == d_value <= (tokens * 4 + 1) * 128 * 4
 
 
 def test_vmap_is_one_call_and_does_not_copy_shared_keys():
@@ -133,3 +134,22 @@ def test_vmap_is_one_call_and_does_not_copy_shared_keys():
     assert text.count("custom_call") == 1
     assert "7x5000" not in text
     assert "7x1x5000" not in text
+
+
+def test_vmap_of_grad_does_not_copy_shared_keys():
+    query, *rest = abstract_operands()
+    queries = jax.ShapeDtypeStruct((7, *query.shape), query.dtype)
+    mapped = jax.vmap(gradient_of(on_gpu(jsa.block_sparse_attention)), (0, None, None, None))
+    for call in re.findall(r"custom_call.*", cuda_text(mapped, queries, *rest)):
+        assert "tensor<1x5000x2x128xbf16>, tensor<1x5000x2x128xbf16>" in call
+    assert jax.eval_shape(mapped, queries, *rest)[1].shape == (7, 1, 5000, 2, 128)
+
+
+@pytest.mark.parametrize(("saved", "forward_calls"), [("attention", 1), ("other", 2)])
+def test_a_named_residual_spares_the_second_forward(saved, forward_calls):
+    attend = on_gpu(jsa.block_sparse_attention, config={"residual_name": "attention"})
+    policy = jax.checkpoint_policies.save_only_these_names(saved)
+    layer = jax.checkpoint(lambda *operands: jnp.sin(attend(*operands)), policy=policy)
+    step = jax.value_and_grad(lambda *operands: layer(*operands).astype(jnp.float32).sum())
+    text = cuda_text(step, *abstract_operands())
+    assert (text.count("/attend_tiles"), text.count("/attend_backward")) == (forward_calls, 1)

@@ -18,7 +18,10 @@ def variants(*folders):
 
 def fits(variant, ptx):
     launch_registers = KERNELS[variant].manifest["registers"]
-    return register_budget_fits(ptx, launch_registers, variant.family.tiling.crews)
+    warpgroups = KERNELS[variant].manifest["threads"] // 128
+    if "setmaxnreg" not in ptx:
+        return launch_registers * warpgroups <= 512
+    return register_budget_fits(ptx, launch_registers, warpgroups - 1)
 
 
 @pytest.mark.parametrize("variant", variants("sm100"))

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from jax_sparse_attn._cuda.pair_schedule import make_pair_schedule
 from jax_sparse_attn._cuda.schedule import ZEROED_TABLES, Problem, make_schedule
 from jax_sparse_attn._kernels.catalog import FAMILIES
 
@@ -62,3 +63,18 @@ def test_segment_slabs_bounds_the_thinnest_packing():
             pairs = tokens * min(problem.top_k, schedule.buckets)
             sizes = rng.multinomial(pairs, np.full(schedule.buckets, 1 / schedule.buckets))
             assert (-(-sizes // problem.crew_tokens)).sum() <= schedule.segment_slabs
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_pair_schedules_fit_and_index_with_32_bits(deterministic):
+    for seed in range(500):
+        forward, budget, _ = random_schedule(seed)
+        problem, budget = forward.problem, budget + (8 << 20)
+        pair_bytes = 4 * problem.group * problem.head_dim
+        schedule = make_pair_schedule(problem, pair_bytes, deterministic, budget)
+        offsets = schedule.offsets()
+        assert offsets["end"] <= budget
+        assert np.diff(list(offsets.values()))[:6].max() // 4 < 2**31
+        assert 8 * schedule.pass_slots * problem.group < 2**31
+        assert schedule.pass_slots * schedule.parts * problem.group < 2**31
+        assert schedule.pass_segments == 1 or not deterministic

@@ -1,5 +1,6 @@
 """jit, scan, vmap and grad, through the primitives: on the kernels where there is a GPU."""
 
+import dataclasses
 import functools
 import itertools
 
@@ -144,28 +145,59 @@ def test_gradients_match_the_oracle_despite_nan(on_cpu, implementation):
         np.testing.assert_allclose((np.asarray(gradient) * step).sum(), (up - down) / 2, rtol=2e-3)
 
 
-def test_vmap_of_grad_gives_each_example_its_own_key_gradient(on_cpu):
-    query, *rest = examples(3, dtype=np.float32)
-    gradient = jax.grad(loss, (0, 1, 2, 4))
-    shared = [x[0] for x in rest]
-    want = stacked([gradient(q, *shared, implementation="reference") for q in query])
-    assert_close(jax.vmap(lambda q: gradient(q, *shared))(query), want, 1e-4)
-    summed = jax.grad(lambda k: jax.vmap(lambda q: loss(q, k, *shared[1:]))(query).sum())(shared[0])
-    assert_close(summed, want[1].sum(0), 1e-4)
+def assert_close_gradients(got, want):
+    """Within a few roundings of each one's largest value."""
+    for a, b in zip(got, want, strict=True):
+        scale = np.abs(np.float32(b)).max()
+        assert_close(np.float32(a) / scale, np.float32(b) / scale)
 
 
-def test_gradients_flow_through_combine(on_cpu):
-    query, key, value, indices, sinks, _ = (x[0] for x in examples(1, dtype=np.float32))
+@pytest.mark.parametrize("mapped", [(0,), (1,), (3,), (4,), (1, 2, 5)])
+def test_vmap_of_grad_gives_each_example_its_own_gradients(options, mapped):
+    floats, function = (0, 1, 2, 4), functools.partial(loss, **options)
+    arguments, axes = examples(3), [0 if a in mapped else None for a in range(6)]
+    rows = [[x[i if a in mapped else 0] for a, x in enumerate(arguments)] for i in range(3)]
+    given = [x if a in mapped else x[0] for a, x in enumerate(arguments)]
+    gradient = jax.jit(jax.grad(function, floats))
+    want = stacked([gradient(*row) for row in rows])
+    assert_close_gradients(jax.jit(jax.vmap(gradient, axes))(*given), want)
+    outside = jax.jit(jax.grad(lambda *xs: jax.vmap(function, axes)(*xs).sum(), floats))(*given)
+    summed = [x if a in mapped else np.float32(x).sum(0) for a, x in zip(floats, want, strict=True)]
+    assert_close_gradients(outside, summed)
+
+
+def test_gradients_of_a_checkpointed_scan_over_layers(options):
+    (query, *_), *rest = examples(3)
+    config = dataclasses.replace(options.get("config", jsa.Config()), residual_name="attention")
+    policy = jax.checkpoint_policies.save_only_these_names("attention")
+
+    def layer(x, arguments, **options):
+        return x + attend(x, *arguments, **options)[0], None
+
+    def total(layer, query, key):
+        return jnp.float32(jax.lax.scan(layer, query, (key, *rest[1:]))[0]).sum()
+
+    saving = jax.checkpoint(functools.partial(layer, **options | {"config": config}), policy=policy)
+    got, want = (
+        jax.grad(total, (1, 2))(function, query / 4, rest[0])
+        for function in (saving, functools.partial(layer, implementation="reference"))
+    )
+    assert_close_gradients(got, want)
+
+
+def test_gradients_flow_through_combine(options):
+    query, key, value, indices, sinks, _ = (x[0] for x in examples(1))
 
     def split(query, key, value, sinks):
-        parts = [attend(query, key, value, np.where(indices % 2 == i, indices, -1)) for i in (0, 1)]
-        return jsa.combine(*map(jnp.stack, zip(*parts, strict=True)), sinks=sinks)[0]
+        lists = [np.where(indices % 2 == i, indices, -1) for i in (0, 1)]
+        parts = [attend(query, key, value, some, **options) for some in lists]
+        return jsa.combine(*map(jnp.stack, zip(*parts, strict=True)), sinks=sinks, **options)[0]
 
     def whole(query, key, value, sinks):
-        return attend(query, key, value, indices, sinks)[0]
+        return attend(query, key, value, indices, sinks, implementation="reference")[0]
 
     got, want = (jax.vjp(f, query, key, value, sinks)[1](jnp.cos(query)) for f in (split, whole))
-    assert_close(got, want, 1e-4)
+    assert_close_gradients(got, want)
 
 
 def test_the_reference_has_forward_mode_and_second_derivatives():

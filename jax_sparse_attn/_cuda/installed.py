@@ -15,6 +15,8 @@ from .._kernels.catalog import CATALOG, Variant
 from .._kernels.signatures import PARAMETER_BYTES, parameter_kinds
 
 FFI_TARGET = "jax_sparse_attn_launch"
+# For `disabled_checks` of `jax.export.export`, which refuses custom calls that it does not know.
+EXPORT_SAFETY_CHECKS = (jax.export.DisabledSafetyCheck.custom_call(FFI_TARGET),)
 
 
 class Kernel(NamedTuple):

@@ -2,7 +2,7 @@
 
 import enum
 import struct
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -10,6 +10,7 @@ import numpy as np
 
 from .._kernels.signatures import parameter_kinds
 from .installed import FFI_TARGET, Kernel
+from .workspace import ceil_div
 
 
 class _Word(enum.IntEnum):
@@ -54,9 +55,17 @@ def _encode(kind: str, value: Any) -> Sequence[int]:
 class Program:
     """Commands that one custom call runs in order."""
 
-    def __init__(self) -> None:
+    def __init__(
+        self, operands: Mapping[str, jax.Array], results: Mapping[str, jax.ShapeDtypeStruct]
+    ) -> None:
+        self._operands, self._results = operands, dict(results)
+        self.places = {name: Place(index) for index, name in enumerate([*operands, *results])}
         self._kernels: dict[str, int] = {}
         self._words: list[int] = []
+
+    def add_result(self, name: str, shape: jax.ShapeDtypeStruct) -> Place:
+        self._results[name] = shape
+        return self.places.setdefault(name, Place(len(self.places)))
 
     def zero(self, place: Place, size: int) -> None:
         self._words += (_Word.ZERO, *place, size)
@@ -71,10 +80,12 @@ class Program:
         for name, kind in parameter_kinds(kernel.variant.signature).items():
             self._words += _encode(kind, values[name])
 
-    def call(
-        self, operands: Sequence[jax.Array], results: Sequence[jax.ShapeDtypeStruct]
-    ) -> Sequence[jax.Array]:
+    def launch_threads(self, kernel: Kernel, threads: int, values: dict[str, Any]) -> None:
+        self.launch(kernel, ceil_div(threads, kernel.manifest["threads"]), values)
+
+    def call(self) -> dict[str, jax.Array]:
         """Run the program. Results, and so workspace, start with arbitrary contents."""
+        call = jax.ffi.ffi_call(FFI_TARGET, list(self._results.values()))
         words = np.array(self._words, np.int64)
-        call = jax.ffi.ffi_call(FFI_TARGET, results)
-        return call(*operands, kernels=" ".join(self._kernels), program=words)
+        results = call(*self._operands.values(), kernels=" ".join(self._kernels), program=words)
+        return dict(zip(self._results, results, strict=True))

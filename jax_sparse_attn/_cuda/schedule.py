@@ -4,20 +4,16 @@ Nothing here depends on the lists, which only the device sees. docs/architecture
 """
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from .._kernels.signatures import ROUND_WORDS, RUN_WORDS, SLAB_WORDS, Tiling
+from .._kernels.signatures.forward import ROUND_WORDS, RUN_WORDS, SLAB_WORDS, Tiling
 from .target import Unsupported
+from .workspace import ALIGNMENT, ceil_div, lay_out
 
 SEGMENT_QUERY_BYTES = 16 << 20  # a segment's queries stay in L2 while partials stream through it
 MAX_TABLE_BYTES = 1 << 30  # with MAX_PASS_SLABS, keeps every index into the tables within int32
 MAX_PASS_SLABS = 1 << 23
-ALIGNMENT = 256
 ZEROED_TABLES = ("tile_counter", "bucket_size", "bucket_fill")  # first in the workspace
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
 
 
 class Problem(NamedTuple):
@@ -33,6 +29,14 @@ class Problem(NamedTuple):
     block_size: int
     partial_bytes: int  # per element
     tiling: Tiling
+
+    @property
+    def is_empty(self) -> bool:
+        return 0 in (self.batch, self.queries, self.keys, self.group, self.top_k)
+
+    def values(self) -> dict[str, Any]:
+        """As kernel parameters."""
+        return self._asdict() | {"block_shift": self.block_size.bit_length() - 1}
 
     @property
     def crew_tokens(self) -> int:
@@ -115,12 +119,7 @@ class Schedule:
         """Where each table starts in the workspace. "end" is the workspace's size."""
         rows = self.capacity * self.problem.tiling.rows
         partials = rows * self.problem.head_dim * self.problem.partial_bytes
-        sizes = self._table_bytes() | {"partials": partials, "partial_lse": 4 * rows, "end": 0}
-        offsets, position = {}, 0
-        for name, size in sizes.items():
-            offsets[name] = position
-            position += ceil_div(size, ALIGNMENT) * ALIGNMENT
-        return offsets
+        return lay_out(**self._table_bytes(), partials=partials, partial_lse=4 * rows)
 
     @property
     def workspace_bytes(self) -> int:

@@ -23,13 +23,13 @@ class Target(NamedTuple):
     arch: str
 
     def kernel(self, name: str, **features: Any) -> installed.Kernel:
-        """The variant of a kernel with these features, which are fields of `Variant`."""
-        variants = [
-            variant
-            for variant in CATALOG
-            if (variant.kernel, variant.arch) == (name, self.arch)
-            and variant.family in (None, self.family)
-        ]
+        """The variant of a kernel with these features, which are fields of `Variant`.
+
+        A family that lacks the kernel borrows the portable one.
+        """
+        variants = [v for v in CATALOG if (v.kernel, v.arch) == (name, self.arch)]
+        own = [variant for variant in variants if variant.family in (None, self.family)]
+        variants = own or [variant for variant in variants if variant.family == PORTABLE]
         for feature, wanted in features.items():
             offered = list(dict.fromkeys(getattr(variant, feature) for variant in variants))
             if wanted not in offered:

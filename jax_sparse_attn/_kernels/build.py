@@ -34,6 +34,7 @@ def _add_sources(path: Path, found: set[Path]) -> None:
             base = path.parents[node.level - 1].joinpath(*(node.module or "").split("."))
             for target in (base, *(base / alias.name for alias in node.names)):
                 _add_sources(target.with_suffix(".py"), found)
+                _add_sources(target / "__init__.py", found)
 
 
 def cache_key(variant: Variant) -> str:

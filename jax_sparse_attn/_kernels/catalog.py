@@ -5,14 +5,13 @@ import itertools
 import re
 from collections.abc import Iterator
 
-from . import signatures
-from .signatures import Tiling
+from .signatures import backward, forward, without_tma
+from .signatures.forward import Tiling
 
 HEAD_DIMS = (64, 128)
 BLOCK_SIZES = (64, 128)
 ATTENTION_DTYPES = ("bfloat16", "float16")
 COMBINE_DTYPES = (*ATTENTION_DTYPES, "float32")
-_ATTENTION = {"attend_tiles": signatures.AttendTiles, "attend_strays": signatures.AttendStrays}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,24 +58,48 @@ class Variant:
         return f"{self.arch}/{'.'.join(part for part in parts if part)}"
 
 
+def _attention_variants(family: Family, arch: str) -> Iterator[Variant]:
+    kernels: dict[str, type] = {
+        "attend_tiles": forward.AttendTiles,
+        "attend_strays": forward.AttendStrays,
+    }
+    if family != SM100:  # which borrows what it lacks from the portable family
+        kernels["attend_backward"] = backward.AttendBackward
+    for (kernel, signature), dtype, head_dim, size in itertools.product(
+        kernels.items(), ATTENTION_DTYPES, HEAD_DIMS, BLOCK_SIZES
+    ):
+        signature = signature if family.has_tma else without_tma(signature)
+        yield Variant(kernel, signature, family.name, arch, family, dtype, head_dim, size)
+
+
+def _shared_variants(arch: str) -> Iterator[Variant]:
+    untyped = {
+        "plan_buckets": forward.PlanBuckets,
+        "plan_rounds": forward.PlanRounds,
+        "count_pairs": backward.CountPairs,
+        "plan_items": backward.PlanItems,
+        "place_pairs": backward.PlacePairs,
+        "order_pairs": backward.OrderPairs,
+    }
+    typed = {
+        "combine": (forward.Combine, COMBINE_DTYPES),
+        "prepare_rows": (backward.PrepareRows, ATTENTION_DTYPES),
+        "round_gradients": (backward.RoundGradients, ATTENTION_DTYPES),
+    }
+    for kernel, signature in untyped.items():
+        yield Variant(kernel, signature, "common", arch)
+    for kernel, (signature, dtypes) in typed.items():
+        yield from (Variant(kernel, signature, "common", arch, dtype=dtype) for dtype in dtypes)
+
+
 def _variants() -> Iterator[Variant]:
     for family in FAMILIES:
-        attention = {
-            name: signature if family.has_tma else signatures.without_tma(signature)
-            for name, signature in _ATTENTION.items()
-        }
         for arch in family.archs:
-            yield Variant("plan_tiles", signatures.PlanTiles, "common", arch, family)
-            yield Variant("plan_slabs", signatures.PlanSlabs, "common", arch, family)
-            for (kernel, signature), dtype, head_dim, size in itertools.product(
-                attention.items(), ATTENTION_DTYPES, HEAD_DIMS, BLOCK_SIZES
-            ):
-                yield Variant(kernel, signature, family.name, arch, family, dtype, head_dim, size)
+            yield Variant("plan_tiles", forward.PlanTiles, "common", arch, family)
+            yield Variant("plan_slabs", forward.PlanSlabs, "common", arch, family)
+            yield from _attention_variants(family, arch)
     for arch in ARCHS:
-        yield Variant("plan_buckets", signatures.PlanBuckets, "common", arch)
-        yield Variant("plan_rounds", signatures.PlanRounds, "common", arch)
-        for dtype in COMBINE_DTYPES:
-            yield Variant("combine", signatures.Combine, "common", arch, dtype=dtype)
+        yield from _shared_variants(arch)
 
 
 ARCHS = tuple(sorted({arch for family in FAMILIES for arch in family.archs}))

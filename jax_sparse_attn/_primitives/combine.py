@@ -1,32 +1,23 @@
-"""The combine primitive. Its operands are those of the reference."""
+"""The combine operation. Its gradients are element-wise, so XLA fuses them from the reference."""
 
-from typing import Any
+import jax
 
-from .._cuda.combine import plan_combine
+from .._cuda import combine as kernels
 from ..reference.combine import combine
-from .operation import Arrays, MappedAxes, Operation, fold
-
-_BATCH_AXES = (1, 1, 0)
+from .operation import Operation, Shapes
 
 
-def _abstract_eval(outputs: Any, residuals: Any, _: Any) -> list[Any]:
-    return [
-        aval.update(
-            shape=aval.shape[1:], sharding=aval.sharding.update(spec=aval.sharding.spec[1:])
-        )
-        for aval in (outputs, residuals)
-    ]
-
-
-def _fold_operands(operands: Arrays, axes: MappedAxes, size: int, _: bool) -> Arrays:
-    return [fold(x, axis, size, b) for x, axis, b in zip(operands, axes, _BATCH_AXES, strict=True)]
+def _result_shapes(shapes: Shapes) -> list[jax.ShapeDtypeStruct]:
+    parts = shapes["outputs"], shapes["residuals"]
+    return [jax.ShapeDtypeStruct(part.shape[1:], part.dtype) for part in parts]
 
 
 COMBINE = Operation(
     "combine",
-    abstract_eval=_abstract_eval,
+    operands={"outputs": ".bth", "residuals": ".bth", "sinks": "bh"},
+    results=("output", "lse"),
+    result_shapes=_result_shapes,
     reference=combine,
-    plan=plan_combine,
-    fold_operands=_fold_operands,
-    batch_axes=_BATCH_AXES,
+    kernels=kernels.combine,
+    differentiable=("outputs", "residuals", "sinks"),
 )

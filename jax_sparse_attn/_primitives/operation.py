@@ -1,172 +1,147 @@
-"""Turn a reference, its kernels and a description of its axes into JAX primitives."""
+"""An operation declares its arrays, its reference and its kernels, and gets every JAX rule."""
 
 import functools
-import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-from jax.extend.core import Primitive
-from jax.interpreters import batching, mlir
+from jax import lax
+from jax.ad_checkpoint import checkpoint_name
 
 from .._checks import Implementation
 from .._config import Config
-from .._cuda.target import Unsupported
+from .axes import Arrays, Axes, mapped_shape
+from .primitive import Call, Primitive, one_example
+from .sharding import Split, repeat_heads, vary_alike
 
-Arrays = Sequence[jax.Array]
-MappedAxes = Sequence[int | None]
-# (operands' abstract values, config, **options) -> a function of the operands; or Unsupported.
-Planner = Callable[..., Callable[..., Arrays]]
-# (operands, their mapped axes, the axis size, whether to copy shared operands) -> folded operands
-Folder = Callable[[Arrays, MappedAxes, int, bool], Arrays]
-
-
-class FallbackWarning(UserWarning):
-    """A call on a GPU runs the jnp reference, because no kernel serves it."""
-
-
-def fold(array: jax.Array, mapped: int | None, size: int, batch_axis: int = 0) -> jax.Array:
-    """Merge a mapped axis into the batch axis, as its major part."""
-    if mapped is None:
-        array, mapped = jnp.broadcast_to(array, (size, *array.shape)), 0
-    return jax.lax.collapse(jnp.moveaxis(array, mapped, batch_axis), batch_axis, batch_axis + 2)
-
-
-def _unfold(array: jax.Array, batch_axis: int, size: int, batch: int) -> jax.Array:
-    return array.reshape(*array.shape[:batch_axis], size, batch, *array.shape[batch_axis + 1 :])
-
-
-def batch_size(array: jax.Array, mapped: int | None, batch_axis: int = 0) -> int:
-    """The batch size of one example."""
-    return [size for axis, size in enumerate(array.shape) if axis != mapped][batch_axis]
-
-
-def _define(
-    name: str, abstract_eval: Callable[..., Any], reference: Callable[..., Arrays], plan: Planner
-) -> Primitive:
-    """A primitive that lowers to its kernels where they serve, and otherwise to the reference."""
-    primitive = Primitive(name)
-    primitive.multiple_results = True
-    primitive.def_abstract_eval(lambda *avals, **_: abstract_eval(*avals))
-
-    @functools.cache
-    def compiled(**parameters: Any) -> Callable[..., Arrays]:
-        return jax.jit(functools.partial(primitive.bind, **parameters))
-
-    @primitive.def_impl
-    def run_eagerly(*operands: jax.Array, **parameters: Any) -> Arrays:
-        with jax.disable_jit(False):
-            return compiled(**parameters)(*operands)
-
-    def lower(
-        on_cuda: bool,
-        ctx: mlir.LoweringRuleContext,
-        *operands: Any,
-        implementation: Implementation | None,
-        config: Config,
-        **options: Any,
-    ) -> Any:
-        try:
-            if not on_cuda:
-                platforms = ctx.platforms or ctx.module_context.platforms
-                raise Unsupported(f"the kernels need an NVIDIA GPU, not {' or '.join(platforms)}")
-            function = plan(ctx.avals_in, config, **options)
-        except Unsupported as reason:
-            if implementation == "cuda":
-                raise ValueError(f"{name} with implementation='cuda': {reason}") from None
-            if on_cuda or "rocm" in ctx.module_context.platforms:
-                message = f"{name} runs the slow jnp reference: {reason}"
-                warnings.warn(message, FallbackWarning, stacklevel=1)
-            function = functools.partial(reference, **options)
-        return mlir.lower_fun(function, multiple_results=True)(ctx, *operands)
-
-    mlir.register_lowering(primitive, functools.partial(lower, False))
-    mlir.register_lowering(primitive, functools.partial(lower, True), platform="cuda")
-    return primitive
-
-
-def _no_backward_kernel(*_: Any, **__: Any) -> Any:
-    raise Unsupported("there is no backward kernel; only the reference gives gradients")
+Shapes = Mapping[str, jax.ShapeDtypeStruct]
 
 
 class Operation:
-    """A differentiable operation that returns an output and an lse, both with the batch first.
+    """A forward primitive and, if some operands are differentiable, a backward one.
 
-    Its float operands come first, and `batch_axes` says where the batch axis of each one is.
+    Args:
+        name: the forward primitive's.
+        operands: each one's axes, as in axes.py. The first decides how a mesh is split.
+        results: their names. The axes of each begin with "bth".
+        result_shapes: (operands' shapes, **options) -> the results', in order.
+        reference: (**operands, **options) -> the results, in order.
+        kernels: (operands, config, **options) -> the results, in order; or raises Unsupported.
+        keys: the operands that examples may share without a copy; see `Folding.fold`.
+        differentiable: the operands that have gradients.
+        backward_kernels: like `kernels`. It also gets each result, and its cotangent under a name
+            that starts with "d_", and returns the gradients by name. Without it, jnp gives them.
     """
 
     def __init__(
         self,
         name: str,
         *,
-        abstract_eval: Callable[..., Any],
-        reference: Callable[..., Arrays],
-        plan: Planner,
-        fold_operands: Folder,
-        batch_axes: Sequence[int],
+        operands: Axes,
+        results: Sequence[str],
+        result_shapes: Callable[..., Sequence[jax.ShapeDtypeStruct]],
+        reference: Callable[..., Sequence[jax.Array]],
+        kernels: Callable[..., Sequence[jax.Array]],
+        keys: Collection[str] = (),
+        differentiable: Collection[str] = (),
+        backward_kernels: Callable[..., Arrays] | None = None,
     ) -> None:
-        self._reference, self._fold_operands = reference, fold_operands
-        self._batch_axes, self._floats = batch_axes, len(batch_axes)
-        self.forward = _define(name, abstract_eval, reference, plan)
-        self.backward = _define(
-            f"{name}_backward",
-            lambda *avals: avals[2 : 2 + self._floats],
-            self._reference_gradients,
-            _no_backward_kernel,
+        self._operands, self._results, self._differentiable = operands, results, differentiable
+        self._result_shapes, self._reference = result_shapes, reference
+        axes = {**operands, **{prefix + n: "bth" for n in results for prefix in ("", "d_")}}
+        self._forward = Primitive(
+            name,
+            axes,
+            keys,
+            self._result_avals,
+            self._reference_results,
+            lambda *args, **options: dict(zip(results, kernels(*args, **options), strict=True)),
         )
-        batching.primitive_batchers[self.forward] = self._batch_forward
-        batching.primitive_batchers[self.backward] = self._batch_backward
+        self._backward = Primitive(
+            f"{name}_backward",
+            axes,
+            keys,
+            self._gradient_avals,
+            self._reference_gradients,
+            backward_kernels,
+        )
 
     def __call__(
         self,
-        *operands: jax.Array,
+        operands: Mapping[str, jax.Array | None],
+        *,
         implementation: Implementation | None,
         config: Config,
         **options: Any,
-    ) -> Arrays:
+    ) -> list[jax.Array]:
+        """Operands that are missing or None are left out everywhere."""
+        given = {
+            name: array if name in self._differentiable else lax.stop_gradient(array)
+            for name in self._operands
+            if (array := operands.get(name)) is not None
+        }
+        given = vary_alike(repeat_heads(given, self._operands))
+        call = Call(implementation, config, tuple(options.items()))
         if implementation == "reference":
-            return self._reference(*operands, **options)
-        parameters = dict(options, implementation=implementation, config=config)
+            avals = {name: jax.typeof(array) for name, array in given.items()}
+            split = Split(avals, self._forward.axes)
+            reference = functools.partial(self._reference_results, **options)
+            results = split.run(reference, given, self._result_avals(avals, split, 0, **options))
+            results = _named_for_checkpoints(results, config)
+        else:
+            results = self._bind(given, call)
+        return [results[name] for name in self._results]
 
-        @jax.custom_vjp
-        def operation(*operands: jax.Array) -> Arrays:
-            return self.forward.bind(*operands, **parameters)
+    def _bind(self, operands: Arrays, call: Call) -> Arrays:
+        def in_order(arrays: Arrays) -> Arrays:  # JAX sorts a dict that it flattens
+            return {name: arrays[name] for name in names}
 
-        def backward(operands: Arrays, cotangents: Arrays) -> tuple[jax.Array | None, ...]:
-            gradients = self.backward.bind(*cotangents, *operands, **parameters)
-            return (*gradients, *[None] * (len(operands) - self._floats))
+        def forward(arrays: Arrays) -> Arrays:
+            return _named_for_checkpoints(self._forward(in_order(arrays), call), call.config)
 
-        operation.defvjp(lambda *operands: (operation(*operands), operands), backward)
-        return operation(*operands)
+        def saving(arrays: Arrays) -> tuple[Arrays, tuple[Arrays, Arrays]]:
+            results = forward(arrays)
+            return results, (arrays, results if self._backward.kernels else {})
 
-    def _reference_gradients(self, *arrays: jax.Array, **options: Any) -> Arrays:
-        cotangents, floats, rest = (
-            arrays[:2],
-            arrays[2 : 2 + self._floats],
-            arrays[2 + self._floats :],
+        def backward(saved: tuple[Arrays, Arrays], cotangents: Arrays) -> tuple[Any]:
+            arrays = in_order(saved[0]) | saved[1] | {f"d_{n}": x for n, x in cotangents.items()}
+            return (dict.fromkeys(names) | self._backward(arrays, call),)
+
+        names = tuple(operands)
+        if not self._differentiable:
+            return forward(operands)
+        function = jax.custom_vjp(forward)
+        function.defvjp(saving, backward)
+        return function(operands)
+
+    def _result_avals(self, avals: Any, split: Split, mapped: int, **options: Any) -> Any:
+        first, examples = next(iter(avals.values())), mapped_shape(avals, mapped)
+        shapes = self._result_shapes(one_example(avals, mapped), **options)
+        return {
+            name: split.result(name, first, examples + shape.shape, shape.dtype)
+            for name, shape in zip(self._results, shapes, strict=True)
+        }
+
+    def _gradient_avals(self, avals: Any, split: Split, mapped: int, **_: Any) -> Any:
+        examples = mapped_shape(avals, mapped)
+        return {
+            n: split.gradient(x, examples) for n, x in avals.items() if n in self._differentiable
+        }
+
+    def _reference_results(self, operands: Arrays, **options: Any) -> Arrays:
+        return dict(zip(self._results, self._reference(**operands, **options), strict=True))
+
+    def _reference_gradients(self, arrays: Arrays, **options: Any) -> Arrays:
+        operands = {name: x for name, x in arrays.items() if name in self._operands}
+        _, pull_back = jax.vjp(
+            lambda floats: self._reference_results(operands | floats, **options),
+            {name: x for name, x in operands.items() if name in self._differentiable},
         )
-        _, pull_back = jax.vjp(lambda *floats: self._reference(*floats, *rest, **options), *floats)
-        return pull_back(cotangents)
-
-    def _batch_forward(self, operands: Arrays, axes: MappedAxes, **parameters: Any) -> Any:
-        size = _mapped_size(operands, axes)
-        results = self.forward.bind(*self._fold_operands(operands, axes, size, False), **parameters)
-        batch = batch_size(operands[0], axes[0], self._batch_axes[0])
-        return [_unfold(result, 0, size, batch) for result in results], [0, 0]
-
-    def _batch_backward(self, arrays: Arrays, axes: MappedAxes, **parameters: Any) -> Any:
-        size = _mapped_size(arrays, axes)
-        cotangents = [fold(arrays[i], axes[i], size) for i in range(2)]
-        # Each example has its own gradient, even for an operand that all of them share.
-        operands = self._fold_operands(arrays[2:], axes[2:], size, True)
-        gradients = self.backward.bind(*cotangents, *operands, **parameters)
-        unfolded = [
-            _unfold(gradient, axis, size, batch_size(arrays[2 + i], axes[2 + i], axis))
-            for i, (gradient, axis) in enumerate(zip(gradients, self._batch_axes, strict=True))
-        ]
-        return unfolded, self._batch_axes
+        return pull_back({name: arrays[f"d_{name}"] for name in self._results})[0]
 
 
-def _mapped_size(arrays: Arrays, axes: MappedAxes) -> int:
-    return next(x.shape[axis] for x, axis in zip(arrays, axes, strict=True) if axis is not None)
+def _named_for_checkpoints(results: Arrays, config: Config) -> Arrays:
+    """Inside the forward rule, so that the saved copies are the named ones."""
+    if config.residual_name is None:
+        return results
+    return {name: checkpoint_name(x, config.residual_name) for name, x in results.items()}

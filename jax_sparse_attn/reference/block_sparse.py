@@ -28,12 +28,12 @@ def no_attention(query: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 def attend(
     query: jax.Array,  # [B, T, N, H]
-    key: jax.Array,  # [any, S, K, H]
+    key: jax.Array,  # [B, S, K, H]
     value: jax.Array,
-    sinks: jax.Array,  # [B, N]
     block_indices: jax.Array,  # [B, T, K, top_k]
-    key_start: jax.Array,  # [B, T]: the sequence's first row in the keys flattened to [rows, K, H]
+    key_start: jax.Array,  # [B, T]: where the query's sequence starts in its batch row
     visible: jax.Array,  # [B, T]: how many of the sequence's keys the query may see
+    sinks: jax.Array | None = None,  # [1, N]
     *,
     block_size: int,
     scale: float,
@@ -45,24 +45,25 @@ def attend(
     kv_heads, top_k = block_indices.shape[2:]
     block_size = min(block_size, key.shape[1])  # a larger block holds the same keys
     dtype = compute_dtype(query)
-    key, value = (x.reshape(-1, kv_heads, head_dim).astype(dtype) for x in (key, value))
+    key, value = key.astype(dtype), value.astype(dtype)
+    sink = None if sinks is None else sinks.reshape(kv_heads, -1)
 
     @jax.checkpoint
     def attend_token(token: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
-        q, sink, blocks, start, count = token
+        row, q, blocks, start, count = token
         positions, mask = attended_keys(blocks, count, block_size)
-        rows = jnp.where(mask, start + positions, 0), jnp.arange(kv_heads)[:, None]
+        rows = row, jnp.where(mask, start + positions, 0), jnp.arange(kv_heads)[:, None]
         # Selected, not multiplied by 0: what does not count may be NaN.
         k, v = (jnp.where(mask[..., None], x[rows], 0) for x in (key, value))
         live = mask.any(-1)[:, None, None]
         q = jnp.where(live, q.reshape(kv_heads, -1, head_dim).astype(dtype), 0)
         logits = scale * jnp.einsum("kgh,kjh->kgj", q, k, precision="highest")
-        weights, lse = softmax(logits, mask[:, None], sink.reshape(kv_heads, -1))
+        weights, lse = softmax(logits, mask[:, None], sink)
         output = jnp.where(live, jnp.einsum("kgj,kjh->kgh", weights, v, precision="highest"), 0)
         return output.astype(query.dtype), lse
 
-    sinks = jnp.broadcast_to(sinks[:, None], (batch, queries, heads))
-    tokens = (query, sinks, block_indices, key_start, visible)
+    row = lax.broadcasted_iota(jnp.int32, (batch, queries), 0)
+    tokens = (row, query, block_indices, key_start, visible)
     per_token = top_k * block_size * max(kv_heads * head_dim, heads)
     output, lse = lax.map(
         attend_token,

@@ -9,7 +9,9 @@ def compute_dtype(array: jax.Array) -> jnp.dtype:
     return jnp.dtype(jnp.float64 if array.dtype == jnp.float64 else jnp.float32)
 
 
-def softmax(logits: jax.Array, mask: jax.Array, sinks: jax.Array) -> tuple[jax.Array, jax.Array]:
+def softmax(
+    logits: jax.Array, mask: jax.Array, sinks: jax.Array | None
+) -> tuple[jax.Array, jax.Array]:
     """Return the weights along the last axis, times sigmoid(lse - sink), and the float32 lse."""
     logits = jnp.where(mask, logits, -jnp.inf)
     empty = (logits == -jnp.inf).all(-1)  # not from the peak: on a CPU, max may skip NaN
@@ -17,5 +19,5 @@ def softmax(logits: jax.Array, mask: jax.Array, sinks: jax.Array) -> tuple[jax.A
     weights = jnp.exp(logits - peak[..., None])
     total = jnp.where(empty, 1, weights.sum(-1))
     lse = peak + jnp.log(total)
-    factor = jax.nn.sigmoid(lse - sinks.astype(lse.dtype)) / total
+    factor = (1 if sinks is None else jax.nn.sigmoid(lse - sinks.astype(lse.dtype))) / total
     return weights * factor[..., None], jnp.where(empty, -jnp.inf, lse).astype(jnp.float32)

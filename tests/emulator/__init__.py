@@ -20,8 +20,7 @@ import jax.numpy as jnp
 import built
 from jax_sparse_attn import _native
 from jax_sparse_attn._cuda import installed
-from jax_sparse_attn._cuda.block_sparse import BUFFERS
-from jax_sparse_attn._cuda.program import Place, Program
+from jax_sparse_attn._cuda.program import Program
 from jax_sparse_attn._kernels.build import cache_directory
 from jax_sparse_attn._kernels.catalog import SM100
 from jax_sparse_attn._kernels.signatures import parameter_kinds
@@ -92,25 +91,17 @@ def _stand_in(variant, ptx):
 @contextlib.contextmanager
 def emulate(schedule, edit=lambda variant, ptx: ptx):
     """Within this block, calls with `Config(arch="sm_100")` run on Hopper, after `edit`."""
-    launch, call = Program.launch, Program.call
+    launch = Program.launch
 
     def launch_emulated(program, kernel, blocks, values):
         if (variant := kernel.variant).arch in SM100.archs:
             ptx = edit(variant, built.ptx(variant))
             kernel = _stand_in(variant, ptx)
             if "tcgen05" in ptx:
-                program.needs_state, blocks = True, min(blocks, schedule.blocks)
-                values = values | schedule._asdict() | {"state": Place(len(BUFFERS))}
+                shape = jax.ShapeDtypeStruct((schedule.blocks, _CTA_BYTES), jnp.uint8)
+                blocks, state = min(blocks, schedule.blocks), program.add_result("state", shape)
+                values = values | schedule._asdict() | {"state": state}
         launch(program, kernel, blocks, values)
 
-    def call_with_state(program, operands, results):
-        state = [jax.ShapeDtypeStruct((schedule.blocks, _CTA_BYTES), jnp.uint8)]
-        extended = [*results, *state * hasattr(program, "needs_state")]
-        return call(program, operands, extended)[: len(results)]
-
-    with (
-        mock.patch.object(Program, "launch", launch_emulated),
-        mock.patch.object(Program, "call", call_with_state),
-        poisoned_results(),
-    ):
+    with mock.patch.object(Program, "launch", launch_emulated), poisoned_results():
         yield

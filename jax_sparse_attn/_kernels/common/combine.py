@@ -4,7 +4,7 @@ import cutlass
 from cutlass import Float32, Int64, Uint64, cute, range_constexpr
 
 from ..catalog import Variant
-from ..signatures import Combine
+from ..signatures.forward import Combine
 from . import ptx
 from .softmax import LOWEST, finish_row
 
@@ -20,7 +20,7 @@ class Kernel:
 
     @cute.jit
     def run(self, p: Combine) -> None:
-        vector = Int64(cute.arch.block_idx()[0] * self.threads + cute.arch.thread_idx()[0])
+        vector = Int64(ptx.thread_in_grid())
         while vector < p.rows * p.row_vectors:
             self.combine_vector(p, vector)
             vector += cute.arch.grid_dim()[0] * self.threads

@@ -31,6 +31,12 @@ def accumulator(columns: int) -> cute.Tensor:
     return cute.make_rmem_tensor(((2, 2, columns // 8), 1, 1), Float32)
 
 
+def zeros(columns: int) -> cute.Tensor:
+    sums = accumulator(columns)
+    sums.fill(0.0)
+    return sums
+
+
 def empty_state() -> tuple[cute.Tensor, cute.Tensor]:
     """The peaks and totals of rows that have attended to nothing."""
     peak, total = cute.make_rmem_tensor(2, Float32), cute.make_rmem_tensor(2, Float32)
@@ -40,9 +46,7 @@ def empty_state() -> tuple[cute.Tensor, cute.Tensor]:
 
 
 def empty_rows(head_dim: int) -> Rows:
-    sums = accumulator(head_dim)
-    sums.fill(0.0)
-    return Rows(sums, *empty_state())
+    return Rows(zeros(head_dim), *empty_state())
 
 
 def elements(accumulator: cute.Tensor, half: int) -> list[int]:

@@ -1,6 +1,7 @@
-"""A warp gathers query rows into shared memory with cp.async, whatever the group size."""
+"""Copies into shared memory with cp.async: scattered query rows, and blocks of keys."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from cutlass import Int32, Int64, cute
 
@@ -13,24 +14,31 @@ def padded_row_bytes(head_dim: int) -> int:
 
 
 def gather_rows(
-    array: Int64, sources: Int32, count: int, head_dim: int, place: Callable[[Int32, Int32], Int32]
+    arrays: Sequence[Int64],
+    sources: Int32,
+    count: int,
+    head_dim: int,
+    place: Callable[[Int32, Int32], Int32],
+    tile_bytes: int = 0,
 ) -> None:
-    """Start copying `count` rows of an array [rows, H]. Lane i names row i's source, or -1 for 0s.
+    """Start copying `count` rows of arrays [rows, H]. Lane i names row i's source, or -1 for zeros.
 
-    `place` gives the shared-memory address of a row's 16-byte chunk.
+    `place` gives the shared-memory address of a row's 16-byte chunk. Each further array goes
+    `tile_bytes` further on.
     """
     chunks = head_dim // 8
     lane_row, chunk = ptx.divide(ptx.fresh("laneid"), chunks)
     for first in range(0, count, 32 // chunks):
         source = cute.arch.shuffle_sync(sources, first + lane_row)
-        address = array + Int64(source) * (16 * chunks) + 16 * chunk
-        ptx.copy_async_if(source >= 0, place(first + lane_row, chunk), address)
+        for i, array in enumerate(arrays):
+            address = array + 16 * chunk + Int64(source) * (16 * chunks)
+            ptx.copy_async_if(source >= 0, place(first + lane_row, chunk) + i * tile_bytes, address)
 
 
 def gather_strip(array: Int64, sources: Int32, head_dim: int, tile: Int32) -> None:
     """Start copying 16 rows to a padded tile, as one group of copies."""
     size = padded_row_bytes(head_dim)
-    gather_rows(array, sources, 16, head_dim, lambda row, chunk: tile + row * size + 16 * chunk)
+    gather_rows([array], sources, 16, head_dim, lambda row, chunk: tile + row * size + 16 * chunk)
     cute.arch.cp_async_commit_group()
 
 
@@ -43,3 +51,27 @@ def read_strip(head_dim: int, tile: Int32) -> list[Int32]:
     words = [word for k in range(head_dim // 16) for word in ptx.load_matrices(first + 32 * k)]
     cute.arch.sync_warp()
     return words
+
+
+class Chunk(NamedTuple):
+    """Where some keys or values are."""
+
+    first_key: Int32  # in the keys flattened to [rows, K, H]
+    count: Int32  # those past it are zeroed, not read; not positive for no chunk at all
+    kv_head: Int32
+
+
+def copy_block(
+    array: Int64, kv_heads: Int32, chunk: Chunk, shape: tuple[int, int], threads: int, tile: Int32
+) -> None:
+    """All threads start copying a chunk to a padded tile of `shape`, as one group of copies."""
+    rows, head_dim = shape
+    vectors, head_bytes, row_bytes = head_dim // 8, 2 * head_dim, padded_row_bytes(head_dim)
+    thread_row, vector = ptx.divide(ptx.fresh("tid.x"), vectors)
+    array += (Int64(chunk.first_key + thread_row) * kv_heads + chunk.kv_head) * head_bytes
+    array += 16 * vector
+    tile += thread_row * row_bytes + 16 * vector
+    for row in range(0, rows, stride := threads // vectors):
+        ptx.copy_async_if(thread_row < chunk.count - row, tile + row * row_bytes, array)
+        array = ptx.step_address(array, kv_heads, stride * head_bytes)
+    cute.arch.cp_async_commit_group()

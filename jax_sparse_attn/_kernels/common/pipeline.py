@@ -57,6 +57,11 @@ def arrive_as_warp(barrier: cute.Pointer) -> None:
     ptx.asm(text, barrier.toint())
 
 
+def arrive_after_copies(barrier: cute.Pointer) -> None:
+    """One arrival from each thread, once the cp.async copies that it has started are complete."""
+    ptx.asm("cp.async.mbarrier.arrive.noinc.shared.b64 [$0];", barrier.toint())
+
+
 def load_box(tensor_map: Int64, at: Sequence[Int32], shared: Int32, full: cute.Pointer) -> None:
     """Start a TMA load that reports its bytes to `full`. Call from one thread."""
     text = (

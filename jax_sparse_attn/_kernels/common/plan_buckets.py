@@ -4,7 +4,7 @@ from cutlass import Int32, cute, range_constexpr
 from cutlass.memory import SmemAllocator
 
 from ..catalog import Variant
-from ..signatures import PlanBuckets
+from ..signatures.forward import PlanBuckets
 from . import ptx
 
 WARPS = 8

@@ -7,7 +7,7 @@ the kernels of the others find nothing to do.
 from cutlass import Int32, cute
 
 from ..catalog import Variant
-from ..signatures import ROUND_WORDS, PlanRounds
+from ..signatures.forward import ROUND_WORDS, PlanRounds
 from . import ptx
 
 

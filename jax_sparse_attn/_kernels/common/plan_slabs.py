@@ -8,7 +8,7 @@ import cutlass
 from cutlass import Int32, cute
 
 from ..catalog import Variant
-from ..signatures import SLAB_WORDS, PlanSlabs
+from ..signatures.forward import SLAB_WORDS, PlanSlabs
 from . import ptx
 from .tiles import locate_tile
 
@@ -24,7 +24,7 @@ class Kernel:
 
     @cute.jit
     def run(self, p: PlanSlabs) -> None:
-        stray = cute.arch.block_idx()[0] * self.threads + cute.arch.thread_idx()[0]
+        stray = ptx.thread_in_grid()
         slot, entry = ptx.divide(stray, p.top_k)
         if entry < ptx.load_if(slot < p.tokens, ptx.address_of(p.stray_count, slot), Int32(0)):
             index, token = ptx.divide(slot, self.tiling.crews * p.crew_tokens)

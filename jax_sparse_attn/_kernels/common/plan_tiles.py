@@ -14,7 +14,7 @@ from cutlass import Boolean, Int32, Int64, cute, range_constexpr
 from cutlass.memory import SmemAllocator
 
 from ..catalog import Variant
-from ..signatures import RUN_WORDS, PlanTiles
+from ..signatures.forward import RUN_WORDS, PlanTiles
 from . import ptx
 from .tiles import Tile, locate_tile
 

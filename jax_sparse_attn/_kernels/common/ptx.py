@@ -53,9 +53,17 @@ def operands(first: int, count: int) -> str:
     return "{" + ", ".join(f"${first + i}" for i in range(count)) + "}"
 
 
+def _vector(count: int) -> str:
+    return f".v{count}" if count > 1 else ""
+
+
 def keep(*values: Any) -> None:
     """Count as a use of the values here, at no cost."""
     asm("", *values)
+
+
+def thread_in_grid() -> Int32:
+    return cute.arch.block_idx()[0] * cute.arch.block_dim()[0] + cute.arch.thread_idx()[0]
 
 
 def fresh(register: str) -> Int32:
@@ -102,19 +110,44 @@ def load_if(condition: Any, address: Int64, default: Any) -> Any:
     return asm(text, condition, address, default, outputs=[type(default)])[0]
 
 
+def load_words_if(condition: Any, address: Int64, count: int = 4, hint: str = "") -> list[Int32]:
+    """Read one, two or four words, or give zeros without touching memory."""
+    clear = " ".join(f"mov.b32 ${i}, 0;" for i in range(count))
+    read = f"@p ld.global{hint}{_vector(count)}.b32 {operands(0, count)}, [${count + 1}];"
+    text = f"{{ .reg .pred p; setp.ne.b32 p, ${count}, 0; {clear} {read} }}"
+    return asm(text, condition, address, outputs=[Int32] * count)
+
+
 def stream_in_if(condition: Any, address: Int64) -> list[Int32]:
     """Read 16 bytes that will not be needed again, or give zeros without touching memory."""
-    clear = " ".join(f"mov.b32 ${i}, 0;" for i in range(4))
-    read = f"@p ld.global.cs.v4.b32 {operands(0, 4)}, [$5];"
-    text = f"{{ .reg .pred p; setp.ne.b32 p, $4, 0; {clear} {read} }}"
-    return asm(text, condition, address, outputs=[Int32] * 4)
+    return load_words_if(condition, address, hint=".cs")
 
 
 def store_if(condition: Any, address: Int64, words: Sequence[Any], hint: str = "") -> None:
     """Write one, two or four 32-bit values. The hint ".cs" marks them as first to leave L2."""
-    vector = f".v{len(words)}" if len(words) > 1 else ""
-    write = f"@p st.global{hint}{vector}.b32 [$1], {operands(2, len(words))};"
+    write = f"@p st.global{hint}{_vector(len(words))}.b32 [$1], {operands(2, len(words))};"
     asm(f"{{ .reg .pred p; setp.ne.b32 p, $0, 0; {write} }}", condition, address, *words)
+
+
+def add(address: Int64, values: Sequence[Float32], vectors: bool) -> None:
+    """Add four values to global memory atomically. `vectors` needs sm_90 or later."""
+    scalars = " ".join(f"red.global.add.f32 [$0 + {4 * i}], ${1 + i};" for i in range(4))
+    asm(f"red.global.add.v4.f32 [$0], {operands(1, 4)};" if vectors else scalars, address, *values)
+
+
+def load_shared(address: Int32, count: int = 1, kind: type = Int32) -> list[Any]:
+    """Read one, two or four 32-bit values."""
+    text = f"ld.shared{_vector(count)}.b32 {operands(0, count)}, [${count}];"
+    return asm(text, address, outputs=[kind] * count)
+
+
+def store_shared(address: Int32, words: Sequence[Any]) -> None:
+    asm(f"st.shared{_vector(len(words))}.b32 [$0], {operands(1, len(words))};", address, *words)
+
+
+def fence_async_proxy() -> None:
+    """Let TMA and the tensor cores see what threads have written to shared memory."""
+    asm("fence.proxy.async.shared::cta;")
 
 
 def copy_async_if(condition: Any, shared: Int32, source: Int64, size: int = 16) -> None:
@@ -134,6 +167,11 @@ def load_matrices(shared: Int32, transposed: bool = False) -> list[Int32]:
         f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.shared.b16 {operands(0, 4)}, [$4];"
     )
     return asm(text, shared, outputs=[Int32] * 4)
+
+
+def store_matrices(shared: Int32, words: Sequence[Int32]) -> None:
+    """The inverse of `load_matrices`, from sm_90 on."""
+    asm(f"stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {operands(1, 4)};", shared, *words)
 
 
 def exp2(x: Float32) -> Float32:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import cutlass
 from cutlass import Constexpr, Int32, Int64, cute, range_constexpr
 
-from ..signatures import ROUND_WORDS, AttendTiles, Tiling
+from ..signatures.forward import ROUND_WORDS, AttendTiles, Tiling
 from . import ptx
 from .pipeline import SWIZZLE_CHANNELS, Ring, load_block, load_box, make_ring
 from .swizzled import SwizzledTiles

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import cutlass
 from cutlass import Constexpr, Int32, cute
 
-from ..signatures import ROUND_WORDS, SLAB_WORDS, AttendStrays
+from ..signatures.forward import ROUND_WORDS, SLAB_WORDS, AttendStrays
 from . import ptx
 from .pipeline import Ring, load_block
 

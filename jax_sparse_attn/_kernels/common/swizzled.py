@@ -7,8 +7,28 @@ from . import ptx
 from .pipeline import SWIZZLE_CHANNELS
 
 
+def swizzled_tile(
+    dtype: type, address: Int32, rows: int, columns: int, panel_rows: int | None = None
+) -> cute.Tensor:
+    """[rows, columns], in panels of 64 columns. Give `panel_rows` for part of a taller tile."""
+    shape = ((8, rows // 8), (SWIZZLE_CHANNELS, columns // SWIZZLE_CHANNELS))
+    panel = SWIZZLE_CHANNELS * (panel_rows or rows)
+    layout = cute.make_layout(shape, stride=((SWIZZLE_CHANNELS, 8 * SWIZZLE_CHANNELS), (1, panel)))
+    pointer = cute.make_ptr(dtype, address, AddressSpace.smem, assumed_align=1024)
+    return cute.make_tensor(cute.recast_ptr(pointer, cute.make_swizzle(3, 4, 3), dtype), layout)
+
+
+def transposed(tile: cute.Tensor) -> cute.Tensor:
+    return cute.make_tensor(tile.iterator, cute.select(tile.layout, [1, 0]))
+
+
+def chunk_offset(panel_rows: int, row: Int32, chunk: Int32) -> Int32:
+    """Where a row's 16-byte chunk lies in a tile."""
+    return (chunk >> 3) * (128 * panel_rows) + 128 * row + 16 * ((chunk ^ row) & 7)
+
+
 class SwizzledTiles(ptx.Static):
-    """A tile is [rows, H], in panels of 64 channels with the 128-byte swizzle."""
+    """A variant's tiles, which are [rows, H]."""
 
     def __init__(self, variant: Variant) -> None:
         assert variant.family and variant.dtype and variant.head_dim and variant.block_size
@@ -19,16 +39,7 @@ class SwizzledTiles(ptx.Static):
         self.query_bytes = 2 * self.rows * self.head_dim
 
     def tile(self, address: Int32, rows: int) -> cute.Tensor:
-        atom = cute.make_layout((8, SWIZZLE_CHANNELS), stride=(SWIZZLE_CHANNELS, 1))
-        layout = cute.tile_to_shape(atom, (rows, self.head_dim), order=(0, 1))
-        pointer = cute.make_ptr(self.dtype, address, AddressSpace.smem, assumed_align=1024)
-        swizzled = cute.recast_ptr(pointer, cute.make_swizzle(3, 4, 3), self.dtype)
-        return cute.make_tensor(swizzled, layout)
+        return swizzled_tile(self.dtype, address, rows, self.head_dim)
 
     def transposed_block(self, address: Int32) -> cute.Tensor:
-        tile = self.tile(address, self.block_size)
-        return cute.make_tensor(tile.iterator, cute.select(tile.layout, [1, 0]))
-
-    def query_offset(self, row: Int32, chunk: Int32) -> Int32:
-        """Where 16-byte chunk `chunk` of a row lies in a crew's queries."""
-        return (chunk >> 3) * (128 * self.rows) + 128 * row + 16 * ((chunk ^ row) & 7)
+        return transposed(self.tile(address, self.block_size))

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import cutlass
 from cutlass import Int32
 
-from ..signatures import RUN_WORDS
+from ..signatures.forward import RUN_WORDS
 from .ptx import divide
 
 

@@ -11,9 +11,10 @@ from cutlass import Int32, cute
 
 from ..common import fragments, partials
 from ..common.fragments import HALVES
+from ..common.gather import Chunk
 from ..common.slabs import read_slab
-from ..signatures import ROUND_WORDS, SLAB_WORDS
-from .products import CHUNK, ROWS, Chunk, Products, uniform
+from ..signatures.forward import ROUND_WORDS, SLAB_WORDS
+from .products import CHUNK, ROWS, Products, uniform
 
 
 class Kernel(Products):

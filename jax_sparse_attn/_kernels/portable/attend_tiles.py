@@ -11,10 +11,11 @@ from cutlass import Int32, cute
 
 from ..common import fragments, ptx
 from ..common.fragments import HALVES, Rows
+from ..common.gather import Chunk
 from ..common.strips import Strip
 from ..common.tiles import Run, locate_tile, read_run
-from ..signatures import ROUND_WORDS
-from .products import CHUNK, ROWS, Chunk, Products, uniform
+from ..signatures.forward import ROUND_WORDS
+from .products import CHUNK, ROWS, Products, uniform
 
 STEP_WORDS = 4  # the block, its keys to load, and the crew's mask
 

@@ -25,7 +25,8 @@ from ..catalog import Variant
 from ..common import fragments, gather, partials, ptx, slabs
 from ..common.pipeline import Ring, make_ring
 from ..common.slabs import Lookup, Share
-from ..signatures import AttendStrays
+from ..common.swizzled import chunk_offset
+from ..signatures.forward import AttendStrays
 from . import tensor_memory as tmem
 from .products import CONSUMER_REGISTERS, PRODUCER_REGISTERS, Products
 from .tensor_memory import STRIPS
@@ -124,15 +125,15 @@ class Kernel:
         self, p: AttendStrays, found: Lookup, first_row: Int32, query: Int32
     ) -> None:
         def place(row: Int32, chunk: Int32) -> Int32:
-            return query + self.products.query_offset(first_row + row, chunk)
+            return query + chunk_offset(self.products.rows, first_row + row, chunk)
 
         sources = found.source(p, first_row + cute.arch.lane_idx())
-        gather.gather_rows(p.query, sources, 32, self.products.head_dim, place)
+        gather.gather_rows([p.query], sources, 32, self.products.head_dim, place)
         cute.arch.cp_async_commit_group()
 
     def hand_over_queries(self, handoff: Ring) -> None:
         cute.arch.cp_async_wait_group(0)
-        ptx.asm("fence.proxy.async.shared::cta;")  # the tensor core reads what cp.async wrote
+        ptx.fence_async_proxy()  # the tensor core reads what cp.async wrote
         tmem.hand_over(handoff)
 
     @cute.jit

@@ -33,7 +33,7 @@ from ..common.pipeline import Ring, make_ring
 from ..common.runs import Feed
 from ..common.strips import Strip
 from ..common.tiles import Run
-from ..signatures import AttendTiles
+from ..signatures.forward import AttendTiles
 from . import tensor_memory as tmem
 from .products import CONSUMER_REGISTERS, PRODUCER_REGISTERS, Products
 from .tensor_memory import STRIPS, TensorRows
@@ -208,8 +208,7 @@ class Kernel:
 
     @cute.jit
     def finish(self, p: Any, run: Run, strip: Strip, rows: TensorRows, has_sums: Boolean) -> None:
-        sums = fragments.accumulator(self.products.head_dim)
-        sums.fill(0.0)
+        sums = fragments.zeros(self.products.head_dim)
         if has_sums:
             sums.store(tmem.load([rows.sums], self.products.head_dim)[0].load())
         merged = fragments.Rows(sums, rows.peak, rows.total)

@@ -17,7 +17,7 @@ from ..catalog import Variant
 from ..common import fragments, gather, partials, ptx, slabs
 from ..common.pipeline import Ring, arrive_as_warp, make_ring
 from ..common.slabs import Share
-from ..signatures import AttendStrays
+from ..signatures.forward import AttendStrays
 from .products import CONSUMER_REGISTERS, PRODUCER_REGISTERS, Products
 
 CREWS = 3

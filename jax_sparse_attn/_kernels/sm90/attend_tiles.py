@@ -25,7 +25,7 @@ from ..common import fragments, ptx, runs
 from ..common.fragments import Rows
 from ..common.runs import Feed
 from ..common.strips import Strip
-from ..signatures import AttendTiles
+from ..signatures.forward import AttendTiles
 from .products import CONSUMER_REGISTERS, PRODUCER_REGISTERS, Products
 
 CREWS = 3

@@ -1,0 +1,44 @@
+"""Limits, defaults and result shapes that all launchers share."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from .target import Unsupported
+
+Arrays = dict[str, jax.Array]
+
+
+def check_limits(limits: Mapping[str, tuple[int, int]]) -> None:
+    for what, (size, limit) in limits.items():
+        if size > limit:
+            raise Unsupported(f"the kernels take at most {limit} {what}, got {size}")
+
+
+def check_scale(scale: float) -> None:
+    if abs(scale) > 1e38:
+        raise Unsupported(f"the kernels take a scale that fits float32, got {scale}")
+
+
+def float_sinks(arrays: Arrays, batch: int, heads: int) -> jax.Array:
+    """A sink of -inf does nothing."""
+    sinks = arrays.get("sinks", jnp.full((batch, heads), -jnp.inf, jnp.float32))
+    return sinks.astype(jnp.float32)
+
+
+def positive_scale(query: jax.Array, scale: float) -> tuple[jax.Array, float]:
+    """An online softmax needs a positive normal float32 scale. The query carries the rest."""
+    if abs(scale) < 1e-37:
+        return query * 0, 1.0
+    return (query, scale) if scale > 0 else (-query, -scale)
+
+
+def no_attention(shape: tuple[int, ...], dtype: Any) -> list[jax.Array]:
+    return [jnp.zeros(shape, dtype), jnp.full(shape[:3], -jnp.inf, jnp.float32)]
+
+
+def attention_results(shape: tuple[int, ...], dtype: Any) -> dict[str, jax.ShapeDtypeStruct]:
+    lse = jax.ShapeDtypeStruct(shape[:3], jnp.float32)
+    return {"output": jax.ShapeDtypeStruct(shape, dtype), "lse": lse}

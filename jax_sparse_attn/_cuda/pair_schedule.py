@@ -1,0 +1,112 @@
+"""Cut a key-stationary call into passes whose worst case fits the workspace.
+
+signatures/backward.py defines slots, and docs/architecture.md the other terms.
+"""
+
+import dataclasses
+import math
+
+from .._kernels.signatures.backward import (
+    BUCKET_WORDS,
+    ITEM_WORDS,
+    PAIR_WORDS,
+    SEGMENT_WORDS,
+    STATISTICS_BYTES,
+)
+from .schedule import Problem
+from .target import Unsupported
+from .workspace import ceil_div, lay_out
+
+SEGMENT_BYTES = 24 << 20  # a segment's queries, output gradients and sums stay in L2
+ORDERED_SLOTS = 1 << 14  # bounds the quadratic work of ordering a segment's pairs
+MAX_PASS_THREADS = 1 << 24  # keeps every index into a pass's tables within int32
+SLAB_ROWS = 64
+ITEM_SLABS = (8, 64)  # fewer flush their keys more often; more balance worse
+ENOUGH_ITEMS = 1024  # several for each SM
+LONG_KEYS = 1 << 14  # for each entry of a list
+
+
+@dataclasses.dataclass(frozen=True)
+class PairSchedule:
+    """A pass plans and computes some consecutive segments, each a range of slots."""
+
+    problem: Problem
+    sum_bytes: int  # of float32 query gradients, for one pair
+    deterministic: bool
+    segment_slots: int
+    pass_segments: int = 1
+
+    @property
+    def pass_slots(self) -> int:
+        return self.segment_slots * self.pass_segments
+
+    @property
+    def parts(self) -> int:
+        """Sets of query sums for each slot."""
+        return self.problem.top_k if self.deterministic else 1
+
+    @property
+    def segment_buckets(self) -> int:
+        """Twice the blocks that a segment can name. Each sequence may add a partial one."""
+        problem, slots = self.problem, self.segment_slots
+        head_rows = ceil_div(slots - 1, problem.queries) + 1
+        blocks = head_rows * ceil_div(problem.keys, problem.block_size) + slots
+        return 2 * min(blocks, slots * problem.top_k)
+
+    @property
+    def item_pairs(self) -> int:
+        problem = self.problem
+        blocks = min(problem.top_k, ceil_div(problem.keys, problem.block_size))
+        slabs = self.pass_slots * blocks * problem.group // SLAB_ROWS
+        slabs = min(max(slabs // ENOUGH_ITEMS, ITEM_SLABS[0]), ITEM_SLABS[1])
+        return slabs * SLAB_ROWS // problem.group
+
+    @property
+    def segment_items(self) -> int:
+        return self.segment_buckets + self.segment_slots * self.problem.top_k // self.item_pairs
+
+    def offsets(self) -> dict[str, int]:
+        """Where each table starts in the workspace. Those before "items" start as zero."""
+        entries, segments = self.pass_slots * self.problem.top_k, self.pass_segments
+        return lay_out(
+            segments=4 * segments * SEGMENT_WORDS,
+            buckets=4 * segments * self.segment_buckets * BUCKET_WORDS,
+            items=4 * segments * self.segment_items * ITEM_WORDS,
+            places=8 * entries,
+            pairs=4 * entries * PAIR_WORDS,
+            pair_entries=4 * entries * self.deterministic,
+            statistics=self.pass_slots * self.problem.group * STATISTICS_BYTES,
+            query_sums=(self.pass_slots * self.parts + 1) * self.sum_bytes,  # rows come in twos
+        )
+
+
+def _segment_slots(problem: Problem, deterministic: bool) -> int:
+    """Every segment flushes all the keys again; long ones add to sums that L2 does not hold."""
+    if deterministic:
+        return ORDERED_SLOTS
+    short = SEGMENT_BYTES // (8 * problem.group * problem.head_dim)
+    return max(short, problem.queries) if problem.keys > LONG_KEYS * problem.top_k else short
+
+
+def make_pair_schedule(
+    problem: Problem, sum_bytes: int, deterministic: bool, budget: int
+) -> PairSchedule:
+    """Two segments may add to the same keys, so a deterministic pass has only one."""
+    slots = problem.batch * problem.kv_heads * problem.queries
+    most = MAX_PASS_THREADS // max(problem.top_k, problem.group // 4)
+
+    def schedule(pass_slots: int) -> PairSchedule:
+        longest = _segment_slots(problem, deterministic)
+        segments = 1 if deterministic else ceil_div(pass_slots, longest)
+        size = min(longest, ceil_div(pass_slots, segments))
+        return PairSchedule(problem, sum_bytes, deterministic, size, segments)
+
+    pass_slots = ceil_div(slots, ceil_div(slots, most))
+    while (size := schedule(pass_slots).offsets()["end"]) > budget:
+        if pass_slots == 1:
+            raise Unsupported(
+                f"gradients need max_workspace_bytes of at least {size}, got {budget}"
+            )
+        fewer = max(1, min(pass_slots - 1, math.floor(pass_slots * budget / size)))
+        pass_slots = ceil_div(slots, ceil_div(slots, fewer))
+    return schedule(pass_slots)

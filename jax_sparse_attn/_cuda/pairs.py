@@ -1,0 +1,56 @@
+"""Launch the planning that all key-stationary gradient kernels share, and their rounding."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from .._checks import INT32_MAX
+from .installed import Kernel
+from .pair_schedule import PairSchedule
+from .program import Program
+from .schedule import Problem
+from .target import Target, Unsupported
+from .workspace import ceil_div
+
+
+def check_key_slots(problem: Problem) -> int:
+    slots, limit = problem.batch * problem.kv_heads * problem.keys, INT32_MAX // 16
+    if slots > limit:
+        raise Unsupported(f"gradients take at most {limit} keys (B * S * K), got {slots}")
+    return slots
+
+
+def plan_passes(
+    program: Program, target: Target, schedule: PairSchedule, shared: dict[str, Any]
+) -> Iterator[dict[str, Any]]:
+    """Plan each pass, and then yield its kernel parameters. `shared` holds the buffers."""
+    problem, offsets = schedule.problem, schedule.offsets()
+    total = problem.batch * problem.kv_heads * problem.queries
+    sizes = ("segment_slots", "segment_buckets", "segment_items", "item_pairs", "parts")
+    values = shared | problem.values() | {name: getattr(schedule, name) for name in sizes}
+    values |= {name: shared["workspace"].plus(offset) for name, offset in offsets.items()}
+    values["deterministic"] = schedule.deterministic
+    for first in range(0, total, schedule.pass_slots):
+        slots = min(schedule.pass_slots, total - first)
+        segments, entries = ceil_div(slots, schedule.segment_slots), slots * problem.top_k
+        buckets = segments * schedule.segment_buckets
+        values |= dict(first_slot=first, slots=slots, segment_count=segments, bucket_count=buckets)
+        program.zero(values["segments"], offsets["items"])
+        steps = [("count_pairs", entries), ("plan_items", buckets), ("place_pairs", entries)]
+        steps += [("order_pairs", entries), ("place_pairs", entries)] * schedule.deterministic
+        for name, threads in steps:
+            program.launch_threads(target.kernel(name), threads, values)
+        if not schedule.deterministic:
+            program.zero(values["query_sums"], (slots + 1) * schedule.sum_bytes)
+        yield values
+
+
+def round_sums(program: Program, kernel: Kernel, values: dict[str, Any], **changes: Any) -> None:
+    values = values | changes
+    threads = values["slots"] * values["group"] * values["head_dim"] // 16
+    program.launch_threads(kernel, threads, values)
+
+
+def key_rounding(problem: Problem) -> dict[str, Any]:
+    """The parameters with which `round_sums` takes all key slots."""
+    slots = problem.batch * problem.kv_heads * problem.keys
+    return dict(first_slot=0, slots=slots, queries=problem.keys, group=1, parts=1, deterministic=0)

@@ -1,0 +1,31 @@
+"""Turn float32 sums into a gradient. One thread takes 16 channels of a row."""
+
+from cutlass import Float32, Int32, Int64, cute, range_constexpr
+
+from ..signatures.backward import RoundGradients
+from . import ptx
+from .slots import PerThread, locate_slot
+
+
+class Kernel(PerThread):
+    @cute.jit
+    def run(self, p: RoundGradients) -> None:
+        row, vector = ptx.divide(ptx.thread_in_grid(), p.head_dim >> 4)
+        slot, head = ptx.divide(row, p.group)
+        if slot < p.slots:
+            total = cute.make_rmem_tensor(16, Float32)
+            total.fill(0.0)
+            for entry in range(slot * p.parts, (slot + 1) * p.parts):
+                place = ptx.address_of(p.places, 2 * entry)
+                present = ptx.load_if(p.deterministic != 0, place, Int32(0)) >= 0
+                source = entry * p.group + head
+                line = p.sums + Int64(source >> 1) * (8 * p.head_dim) + 128 * vector
+                for quad in range_constexpr(4):
+                    words = ptx.load_words_if(present, line + 64 * (source & 1) + 16 * quad)
+                    for i in range_constexpr(4):
+                        total[i // 2 * 8 + 2 * quad + i % 2] += words[i].bitcast(Float32)
+            words = ptx.pack(self.dtype, [total[i] * p.scale for i in range(16)])
+            target = Int64(locate_slot(p, slot).row * p.group + head)
+            address = p.gradient + 2 * (target * p.head_dim + 16 * vector)
+            ptx.store_if(True, address, words[:4])
+            ptx.store_if(True, address + 16, words[4:])

@@ -1,0 +1,73 @@
+"""What the axes of an operation's arrays mean, and folding mapped axes into the batch.
+
+An array's axes are described by one letter each: "b" for the batch, "t" for queries, "h" for heads
+and "." for any other. Trailing dots may be left out. Before those come the *mapped* axes that
+`vmap` has added, equally many in all arrays. Along a mapped axis or the batch, an array of size 1
+is shared by all.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+Arrays = dict[str, jax.Array]
+Axes = Mapping[str, str]
+
+
+def mapped_shape(arrays: Mapping[str, Any], mapped: int) -> tuple[int, ...]:
+    return jnp.broadcast_shapes(*(array.shape[:mapped] for array in arrays.values()))
+
+
+def map_examples(function: Callable[[Arrays], Arrays], mapped: int, arrays: Arrays) -> Arrays:
+    """Apply a function of one example over the mapped axes."""
+    if not mapped:
+        return function(arrays)
+    [size] = mapped_shape(arrays, 1)
+    shared = {name: array[0] for name, array in arrays.items() if len(array) != size}
+    own = {name: array for name, array in arrays.items() if name not in shared}
+    inner = functools.partial(map_examples, function, mapped - 1)
+    return jax.vmap(lambda own: inner(own | shared))(own)
+
+
+class Folding:
+    """Merges the mapped axes into the batch, as its major part, and takes them out again."""
+
+    def __init__(self, arrays: Arrays, axes: Axes, mapped: int) -> None:
+        self._arrays, self._axes, self._mapped = arrays, axes, mapped
+        self._examples = self._shape(arrays)
+
+    def _batch_axis(self, name: str) -> int:
+        return self._axes[name].index("b")
+
+    def _batch_first(self, name: str) -> jax.Array:
+        return jnp.moveaxis(self._arrays[name], self._mapped + self._batch_axis(name), self._mapped)
+
+    def _shape(self, names: Collection[str]) -> tuple[int, ...]:
+        return mapped_shape({name: self._batch_first(name) for name in names}, self._mapped + 1)
+
+    def _fold(self, name: str, examples: tuple[int, ...]) -> jax.Array:
+        array = self._batch_first(name)
+        rest = array.shape[len(examples) :]
+        array = jnp.broadcast_to(array, examples + rest).reshape(math.prod(examples), *rest)
+        return jnp.moveaxis(array, 0, self._batch_axis(name))
+
+    def fold(self, keys: Collection[str]) -> Arrays:
+        """The `keys` are not copied: the added "key_row" says which of their rows each row uses."""
+        keys = [name for name in keys if name in self._arrays]
+        rows = self._shape(keys) if keys else self._examples
+        key_row = jnp.arange(math.prod(rows), dtype=jnp.int32).reshape(rows)
+        folded = {n: self._fold(n, rows if n in keys else self._examples) for n in self._arrays}
+        return folded | {"key_row": jnp.broadcast_to(key_row, self._examples).reshape(-1)}
+
+    def unfold(self, name: str, array: jax.Array) -> jax.Array:
+        """A result; or an operand's gradient, which is summed if the batch shares the operand."""
+        axis = self._batch_axis(name)
+        array = jnp.moveaxis(array, axis, 0)
+        array = array.reshape(self._examples + array.shape[1:])
+        if name in self._arrays and self._batch_first(name).shape[self._mapped] == 1:
+            array = array.sum(self._mapped, keepdims=True, dtype=array.dtype)
+        return jnp.moveaxis(array, self._mapped, self._mapped + axis)

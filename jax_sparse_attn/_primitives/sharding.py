@@ -1,0 +1,132 @@
+"""Run an operation on each device's share of an Explicit mesh. axes.py explains the letters."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.sharding import NamedSharding, PartitionSpec
+
+from .axes import Arrays, Axes
+
+MeshAxes = tuple[str, ...]
+
+
+def _mesh_axes(entry: Any) -> MeshAxes:
+    return () if entry is None else (entry,) if isinstance(entry, str) else tuple(entry)
+
+
+def _entries(aval: Any) -> list[MeshAxes]:
+    spec = tuple(aval.sharding.spec)
+    return [_mesh_axes(entry) for entry in spec + (None,) * (aval.ndim - len(spec))]
+
+
+def _spec(entries: list[MeshAxes]) -> PartitionSpec:
+    return PartitionSpec(*(entry or None for entry in entries))
+
+
+class Split:
+    """The batch, the queries and the heads are split as in the first operand.
+
+    The others are brought in line, which gathers keys that were split along their length.
+    """
+
+    def __init__(self, avals: Mapping[str, Any], axes: Axes, mapped: int = 0) -> None:
+        self._axes, self._mapped = axes, mapped
+        meshes = [aval.sharding.mesh for aval in avals.values()]
+        self.mesh = next((mesh for mesh in meshes if not mesh.empty), meshes[0])
+        self.is_trivial = not any(any(_entries(aval)) for aval in avals.values())
+        self._by_label: dict[int | str, MeshAxes] = {
+            axis: next(filter(None, (_entries(aval)[axis] for aval in avals.values())), ())
+            for axis in range(mapped)
+        }
+        name, first = next(iter(avals.items()))
+        for letter, entry in zip(axes[name], _entries(first)[mapped:], strict=False):
+            if letter != "." and not set(entry) & set(self._used()):
+                self._by_label[letter] = entry
+
+    def _used(self) -> MeshAxes:
+        return tuple(axis for entry in self._by_label.values() for axis in entry)
+
+    def shards(self, letter: str) -> int:
+        return math.prod(self.mesh.shape[axis] for axis in self._by_label.get(letter, ()))
+
+    def entries(self, name: str, shape: tuple[int, ...]) -> list[MeshAxes]:
+        labels: list[int | str] = [*range(self._mapped), *self._axes[name].ljust(len(shape), ".")]
+        return [
+            self._by_label.get(label, ()) if size != 1 else ()
+            for label, size in zip(labels, shape, strict=False)
+        ]
+
+    def result(self, name: str, like: Any, shape: tuple[int, ...], dtype: Any) -> Any:
+        """A result's abstract value."""
+        sharding = NamedSharding(self.mesh, _spec(self.entries(name, shape)))
+        return like.update(shape=shape, dtype=jnp.dtype(dtype), sharding=sharding, weak_type=False)
+
+    def gradient(self, operand: Any, examples: tuple[int, ...]) -> Any:
+        """A gradient's abstract value: its operand's, for each example."""
+        entries = [self._by_label[axis] for axis in range(self._mapped)]
+        entries += _entries(operand)[self._mapped :]
+        shape = examples + operand.shape[self._mapped :]
+        return operand.update(shape=shape, sharding=NamedSharding(self.mesh, _spec(entries)))
+
+    def run(
+        self, function: Callable[[Arrays], Arrays], arrays: Arrays, results: Mapping[str, Any]
+    ) -> Arrays:
+        """`results` are abstract values. One that is not split like the work is a sum over it."""
+        if self.is_trivial:
+            return function(arrays)
+        in_specs = {name: _spec(self.entries(name, x.shape)) for name, x in arrays.items()}
+        entries = {name: self.entries(name, aval.shape) for name, aval in results.items()}
+
+        def local(arrays: Arrays) -> Arrays:
+            shares = function(arrays)
+            for name, own in entries.items():
+                shared = tuple(a for a in self._used() if not any(a in entry for entry in own))
+                if shared := tuple(axis for axis in shared if self.mesh.shape[axis] > 1):
+                    shares[name] = lax.psum(shares[name], shared)
+            return shares
+
+        with jax.sharding.use_abstract_mesh(self.mesh):
+            outputs = jax.shard_map(
+                local,
+                in_specs=(in_specs,),
+                out_specs={name: _spec(own) for name, own in entries.items()},
+                axis_names=set(self.mesh.explicit_axes),
+                check_vma=False,
+            )(jax.reshard(arrays, in_specs))
+            return jax.reshard(outputs, {name: x.sharding.spec for name, x in results.items()})
+
+
+def repeat_heads(arrays: Arrays, axes: Axes) -> Arrays:
+    """Repeat key-value heads that are too few for the devices that share the query heads."""
+    split = Split({name: jax.typeof(array) for name, array in arrays.items()}, axes)
+
+    def repeated(name: str, array: jax.Array) -> jax.Array:
+        axis = axes[name].find("h")
+        if axis < 0 or (heads := array.shape[axis]) <= 1 or heads % split.shards("h") == 0:
+            return array
+        entries = _entries(jax.typeof(array))
+        entries[axis] = ()
+        array = jax.reshard(array, NamedSharding(split.mesh, _spec(entries)))
+        copies = math.lcm(heads, split.shards("h")) // heads
+        return lax.collapse(jnp.stack([array] * copies, axis + 1), axis, axis + 2)
+
+    return {name: repeated(name, array) for name, array in arrays.items()}
+
+
+def vary_alike(arrays: Arrays) -> Arrays:
+    """Inside `shard_map`, mark all operands as varying along the same axes.
+
+    This must happen outside a custom gradient. Its transpose sums the gradients of shared operands.
+    """
+    varying = {name: jax.typeof(x).manual_axis_type.varying for name, x in arrays.items()}
+    union = frozenset().union(*varying.values())
+    return {
+        name: lax.pcast(x, tuple(missing), to="varying")
+        if (missing := union - varying[name])
+        else x
+        for name, x in arrays.items()
+    }
