@@ -23,7 +23,7 @@ MAX_PASS_THREADS = 1 << 24  # keeps every index into a pass's tables within int3
 SLAB_ROWS = 64
 ITEM_SLABS = (8, 64)  # fewer flush their keys more often; more balance worse
 ENOUGH_ITEMS = 1024  # several for each SM
-LONG_KEYS = 1 << 14  # for each entry of a list
+KEYS_PER_ENTRY = 4096  # with more keys than this times top_k, segments grow with them
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,8 +84,8 @@ def _segment_slots(problem: Problem, deterministic: bool) -> int:
     """Every segment flushes all the keys again; long ones add to sums that L2 does not hold."""
     if deterministic:
         return ORDERED_SLOTS
-    short = SEGMENT_BYTES // (8 * problem.group * problem.head_dim)
-    return max(short, problem.queries) if problem.keys > LONG_KEYS * problem.top_k else short
+    growth = max(1, problem.keys / (KEYS_PER_ENTRY * problem.top_k))
+    return int(SEGMENT_BYTES * growth) // (8 * problem.group * problem.head_dim)
 
 
 def make_pair_schedule(
