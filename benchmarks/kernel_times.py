@@ -10,7 +10,7 @@ import jax
 
 from jax_sparse_attn._kernels.catalog import CATALOG
 
-_OURS = sorted({variant.kernel for variant in CATALOG})
+_OURS = sorted({variant.kernel for variant in CATALOG}, key=len, reverse=True)
 
 
 def kernel_seconds(function: Callable[[], Any], calls: int = 5) -> dict[str, float]:

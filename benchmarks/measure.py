@@ -15,6 +15,7 @@ from jax_sparse_attn._accuracy import TOLERANCE, sampled_error, sampled_gradient
 from jax_sparse_attn._timing import median_seconds
 from kernel_times import kernel_seconds
 from peers import PEERS
+from suite import implementation
 from workloads import Workload
 
 
@@ -34,8 +35,8 @@ def compile_ours(workload: Workload, operands: Sequence[jax.Array]) -> Any:
         jsa.block_sparse_attention,
         block_size=workload.block_size,
         is_causal=True,
-        implementation="cuda" if jax.default_backend() == "gpu" else "reference",
         config=config,
+        **implementation(),
     )
     return workload.timed(attend).lower(*operands).compile()
 

@@ -48,14 +48,14 @@ class Workload:
         )
         return [
             jax.random.normal(
-                jax.random.key(seed),
+                jax.random.key(seed, impl="rbg"),
                 (self.batch, self.tokens, heads, self.head_dim),
                 jnp.dtype(self.dtype),
             )
             for seed, heads in enumerate(counts)
         ]
 
-    def timed(self, attend: Callable[..., jax.Array]) -> Any:
+    def timed(self, attend: Callable[..., Any]) -> Any:
         """Jit a function of the query, key, value and lists, with its backward if that is timed."""
 
         def both(*operands: jax.Array) -> tuple[jax.Array, Any]:

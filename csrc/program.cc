@@ -88,10 +88,11 @@ void Launch(Reader& reader, std::span<const LoadedKernel> kernels, CUstream stre
      kernel->shared_bytes, stream, pointers.data(), nullptr);
 }
 
-void Zero(Reader& reader, CUstream stream) {
+void Fill(Reader& reader, CUstream stream) {
   const Buffer place = reader.NextPlace();
-  const size_t bytes = reader.Next("a size to zero", 1, std::ssize(place));
-  CU(cuMemsetD8Async, reinterpret_cast<CUdeviceptr>(place.data()), 0, bytes, stream);
+  const size_t bytes = reader.Next("a size to fill", 1, std::ssize(place));
+  const unsigned char byte = reader.Next("a byte", 0, 255);
+  CU(cuMemsetD8Async, reinterpret_cast<CUdeviceptr>(place.data()), byte, bytes, stream);
 }
 
 }  // namespace
@@ -99,8 +100,8 @@ void Zero(Reader& reader, CUstream stream) {
 void RunProgram(std::span<const int64_t> program, std::span<const LoadedKernel> kernels,
                 std::span<const Buffer> buffers, CUstream stream) {
   for (Reader reader(program, buffers); !reader.Done();) {
-    if (reader.Next("a command", kZero, kLaunch) == kZero) {
-      Zero(reader, stream);
+    if (reader.Next("a command", kFill, kLaunch) == kFill) {
+      Fill(reader, stream);
     } else {
       Launch(reader, kernels, stream);
     }

@@ -1,7 +1,7 @@
 // Runs a list of launches that jax_sparse_attn/_cuda/program.py has encoded as 64-bit words.
 //
 //   program    = command*
-//   command    = kZero place bytes | kLaunch kernel blocks parameter*
+//   command    = kFill place size byte | kLaunch kernel blocks parameter*
 //   parameter  = kValue bits | kPointer place | kTensorMap place rank dims box strides
 //   place      = buffer offset
 //
@@ -17,7 +17,7 @@
 
 namespace jax_sparse_attn {
 
-enum Word : int64_t { kZero, kLaunch, kValue, kPointer, kTensorMap };
+enum Word : int64_t { kFill, kLaunch, kValue, kPointer, kTensorMap };
 
 using Buffer = std::span<char>;  // in device memory
 

@@ -14,7 +14,7 @@ SAMPLED_QUERIES = 96
 TOLERANCE = 4  # roundings of a row's largest value, in the output's type
 
 
-def _sampled_tokens(queries: int) -> np.ndarray:
+def sampled_tokens(queries: int) -> np.ndarray:
     return np.unique(np.linspace(0, queries - 1, SAMPLED_QUERIES).astype(np.int32))
 
 
@@ -22,7 +22,7 @@ def _reference(operands: Sequence[jax.Array], **options: Any) -> tuple[Any, list
     """The reference for the sampled queries alone, and its float32 arguments."""
     query, key, value, indices = operands
     batch, queries = query.shape[:2]
-    tokens = _sampled_tokens(queries)
+    tokens = sampled_tokens(queries)
     attend = functools.partial(
         block_sparse_attention,
         block_indices=indices[:, tokens],
@@ -44,7 +44,7 @@ def roundings(got: jax.Array, want: jax.Array, axis: int | None = -1) -> float:
 def sampled_error(output: jax.Array, *operands: jax.Array, **options: Any) -> float:
     """The worst error of some queries from first to last, in the units of TOLERANCE, or NaN."""
     attend, floats = _reference(operands, **options)
-    return roundings(output[:, _sampled_tokens(output.shape[1])], attend(*floats))
+    return roundings(output[:, sampled_tokens(output.shape[1])], attend(*floats))
 
 
 def sampled_gradient_error(
@@ -52,7 +52,7 @@ def sampled_gradient_error(
 ) -> float:
     """The same for the gradients, given a cotangent that is zero outside the sampled queries."""
     attend, floats = _reference(operands, **options)
-    query, tokens = operands[0], _sampled_tokens(operands[0].shape[1])
+    query, tokens = operands[0], sampled_tokens(operands[0].shape[1])
     cotangent = jnp.cos(7 * floats[0]).astype(query.dtype)
     want = jax.jit(lambda *xs: jax.vjp(attend, *xs)[1](cotangent.astype(jnp.float32)))(*floats)
     d_query, *d_keys = gradients_for(jnp.zeros_like(query).at[:, tokens].set(cotangent))

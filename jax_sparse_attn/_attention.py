@@ -7,18 +7,20 @@ import jax
 from jax.typing import ArrayLike
 
 from . import _checks
+from ._cache import cache_operands, check_cache
 from ._checks import Implementation
 from ._config import Config, config_or_default
 from ._packing import Packing
-from ._primitives.block_sparse import BLOCK_SPARSE_ATTENTION
+from ._primitives.block_sparse import BLOCK_SPARSE_ATTENTION, PAGED_ATTENTION
+from ._quantized import Quantized
 from ._sequences import Layout, check_layout, key_ranges
 
 
 @overload
 def block_sparse_attention(
     query: ArrayLike,
-    key: ArrayLike,
-    value: ArrayLike,
+    key: ArrayLike | Quantized,
+    value: ArrayLike | Quantized,
     block_indices: ArrayLike,
     *,
     return_residual: Literal[True],
@@ -29,8 +31,8 @@ def block_sparse_attention(
 @overload
 def block_sparse_attention(
     query: ArrayLike,
-    key: ArrayLike,
-    value: ArrayLike,
+    key: ArrayLike | Quantized,
+    value: ArrayLike | Quantized,
     block_indices: ArrayLike,
     *,
     return_residual: Literal[False] = False,
@@ -40,8 +42,8 @@ def block_sparse_attention(
 
 def block_sparse_attention(  # type: ignore[misc]
     query: ArrayLike,
-    key: ArrayLike,
-    value: ArrayLike,
+    key: ArrayLike | Quantized,
+    value: ArrayLike | Quantized,
     block_indices: ArrayLike,
     *,
     block_size: int = 128,
@@ -51,6 +53,7 @@ def block_sparse_attention(  # type: ignore[misc]
     key_value_seq_lengths: ArrayLike | None = None,
     query_positions: ArrayLike | None = None,
     packing: Packing | None = None,
+    page_table: ArrayLike | None = None,
     sinks: ArrayLike | None = None,
     return_residual: bool = False,
     implementation: Implementation | None = None,
@@ -63,7 +66,9 @@ def block_sparse_attention(  # type: ignore[misc]
 
     Args:
         query: [B, T, N, H].
-        key: [B, S, K, H], of the query's type.
+        key: [B, S, K, H], or with `page_table` [pages, page_size, K, H]. It has the query's type,
+            or
+            is float8_e4m3fn or `Quantized`.
         value: like `key`.
         block_indices: integers, [B, T, K, top_k]. Blocks count from the start of the sequence. A
             list is a set: order is free, a repeat counts once, and an entry that names no block is
@@ -76,6 +81,8 @@ def block_sparse_attention(  # type: ignore[misc]
         query_positions: [B, T], for the causal mask. The default aligns the last query with the
             last key, whereas `jax.nn.dot_product_attention` aligns the first ones.
         packing: several sequences in a row; replaces the three arguments before it.
+        page_table: [sequences, pages_per_sequence]. Keys on a page whose entry is out of range
+            are not attended.
         sinks: [N]; the output is multiplied by sigmoid(lse - sink).
         return_residual: also return the lse, the natural log of the sum of exp(logit).
         implementation: "cuda" for the kernels or an error, "reference" for jnp, or None for the
@@ -86,19 +93,25 @@ def block_sparse_attention(  # type: ignore[misc]
         The output [B, T, N, H] in the query's type; with `return_residual`, also the float32 lse
         [B, T, N].
     """
-    query, key, value = _check_operands(query, key, value)
-    *leading, queries, heads, head_dim = query.shape
-    batch, (keys, kv_heads) = tuple(leading), key.shape[-3:-1]
+    query = _checks.queries("query", query)
+    key, value = (
+        check_cache(name, cache, "query", query, page_table is not None)
+        for name, cache in (("key", key), ("value", value))
+    )
+    _checks.shape(
+        "value", value, "B S K H" if page_table is None else "pages page_size K H", key.shape
+    )
+    _checks.heads("key", key, query)
     indices = _checks.int32s("block_indices", block_indices)
-    _checks.shape("block_indices", indices, "B T K top_k", (*batch, queries, kv_heads, None))
+    _checks.shape("block_indices", indices, "B T K top_k", (*query.shape[:-2], key.shape[-2], None))
     is_causal = _checks.static_bool("is_causal", is_causal)
-    given: Any = (query_seq_lengths, key_value_seq_lengths, query_positions, packing)
+    given: Any = (query_seq_lengths, key_value_seq_lengths, query_positions, packing, page_table)
     output, lse = _attend(
         (query, key, value, indices),
-        check_layout(Layout(*given), batch, queries, keys, is_causal),
-        None if sinks is None else _checks.sinks(sinks, heads),
+        check_layout(Layout(*given), query.shape, key.shape, is_causal),
+        None if sinks is None else _checks.sinks(sinks, query.shape[-2]),
         block_size=_checks.static_int("block_size", block_size, minimum=1),
-        scale=head_dim**-0.5 if scale is None else _checks.static_float("scale", scale),
+        scale=_checks.scale("scale", scale, query),
         is_causal=is_causal,
         implementation=_checks.implementation(implementation),
         config=config_or_default(config),
@@ -106,28 +119,11 @@ def block_sparse_attention(  # type: ignore[misc]
     return (output, lse) if _checks.static_bool("return_residual", return_residual) else output
 
 
-def _check_operands(*operands: ArrayLike) -> tuple[jax.Array, jax.Array, jax.Array]:
-    query, key, value = map(_checks.floats, ("query", "key", "value"), operands)
-    if query.ndim not in (3, 4) or query.shape[-1] == 0:
-        raise ValueError(
-            f"query must have shape [B, T, N, H] or [T, N, H] with H > 0, got {list(query.shape)}"
-        )
-    _checks.shape("key", key, "B S K H", (*query.shape[:-3], None, None, query.shape[-1]))
-    _checks.shape("value", value, "B S K H", key.shape)
-    for name, array in (("key", key), ("value", value)):
-        if array.dtype != query.dtype:
-            raise TypeError(f"{name} must have query's type {query.dtype}, got {array.dtype}")
-    heads, kv_heads = query.shape[-2], key.shape[-2]
-    if kv_heads == 0 or heads % kv_heads:
-        raise ValueError(f"key's {kv_heads} heads must divide query's {heads} heads")
-    return query, key, value
-
-
 @functools.partial(
     jax.jit, static_argnames=("block_size", "scale", "is_causal", "implementation", "config")
 )
 def _attend(
-    operands: tuple[jax.Array, ...],
+    operands: tuple[Any, ...],
     layout: Layout,
     sinks: jax.Array | None,
     *,
@@ -135,12 +131,13 @@ def _attend(
     **options: Any,
 ) -> tuple[jax.Array, jax.Array]:
     """Reduce the call to the internal form. Jitted, so that an eager call is one dispatch."""
-    batched = operands[0].ndim == 4
-    query, key, value, indices = (array if batched else array[None] for array in operands)
-    key_start, visible = key_ranges(layout, len(query), query.shape[1], key.shape[1], is_causal)
-    arrays = dict(query=query, key=key, value=value, block_indices=indices)
-    sinks = None if sinks is None else sinks[None]
-    output, lse = BLOCK_SPARSE_ATTENTION(
-        dict(arrays, key_start=key_start, visible=visible, sinks=sinks), **options
-    )
+    (query, key, value, indices), batched = operands, operands[0].ndim == 4
+    query, indices = (array if batched else array[None] for array in (query, indices))
+    arrays, sequences = key_ranges(layout, query.shape, key.shape, is_causal)
+    arrays |= dict(query=query, block_indices=indices, sinks=None if sinks is None else sinks[None])
+    paged = layout.page_table is not None
+    for name, cache in (("key", key), ("value", value)):
+        arrays |= cache_operands(name, cache, paged or not batched)
+    operation = PAGED_ATTENTION if paged else BLOCK_SPARSE_ATTENTION
+    output, lse = operation(arrays, sequences=sequences, **options)
     return (output, lse) if batched else (output[0], lse[0])

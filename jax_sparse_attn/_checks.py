@@ -1,8 +1,8 @@
 """Argument checks. Each error names the argument, what it was and what was expected."""
 
 import math
-import numbers
 from collections.abc import Sequence
+from numbers import Integral
 from typing import Any, Literal, get_args
 
 import jax
@@ -20,7 +20,7 @@ def _describe(value: Any) -> str:
 
 
 def static_int(name: str, value: Any, minimum: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+    if isinstance(value, bool) or not isinstance(value, Integral):
         raise TypeError(f"{name} must be a Python integer, got {_describe(value)}")
     if int(value) < minimum:
         raise ValueError(f"{name} must be at least {minimum}, got {value}")
@@ -64,11 +64,52 @@ def _array(name: str, value: Any, kind: type, kind_name: str) -> Any:
     return value
 
 
-def floats(name: str, value: Any) -> jax.Array:
+def floats(name: str, value: Any, narrow: Any = None) -> jax.Array:
+    """Of at least 16 bits, or of the type `narrow`."""
     array = jnp.asarray(_array(name, value, jnp.floating, "floats"))
-    if array.dtype.itemsize < 2:
-        raise TypeError(f"{name} must hold floats of at least 16 bits, got type {array.dtype}")
+    if array.dtype.itemsize < 2 and array.dtype != narrow:
+        also = f", or {jnp.dtype(narrow)}" if narrow else ""
+        raise TypeError(
+            f"{name} must hold floats of at least 16 bits{also}, got type {array.dtype}"
+        )
     return array
+
+
+def numbers(name: str, value: Any) -> Any:
+    return _array(name, value, jnp.number, "numbers")
+
+
+def of_type(name: str, value: Any, *dtypes: Any) -> Any:
+    expected = " or ".join(jnp.dtype(dtype).name for dtype in dtypes)
+    array = _array(name, value, jnp.number, expected)
+    if array.dtype not in dtypes:
+        raise TypeError(f"{name} must be an array of {expected}, got type {array.dtype}")
+    return array
+
+
+def queries(name: str, value: Any, heads: str = "N") -> jax.Array:
+    array = floats(name, value)
+    if array.ndim not in (3, 4) or array.shape[-1] == 0:
+        expected = f"[B, T, {heads}, H] or [T, {heads}, H] with H > 0"
+        raise ValueError(f"{name} must have shape {expected}, got {list(array.shape)}")
+    return array
+
+
+def like(name: str, value: Any, other_name: str, other: jax.Array) -> jax.Array:
+    if (array := floats(name, value)).dtype != other.dtype:
+        raise TypeError(f"{name} must have {other_name}'s type {other.dtype}, got {array.dtype}")
+    return array
+
+
+def heads(name: str, key: Any, query: jax.Array) -> None:
+    if key.shape[-2] == 0 or query.shape[-2] % key.shape[-2]:
+        raise ValueError(
+            f"{name}'s {key.shape[-2]} heads must divide query's {query.shape[-2]} heads"
+        )
+
+
+def scale(name: str, value: Any, query: jax.Array) -> float:
+    return query.shape[-1] ** -0.5 if value is None else static_float(name, value)
 
 
 def integers(name: str, value: Any) -> Any:
@@ -88,7 +129,7 @@ def int32s(name: str, value: Any) -> jax.Array:
 def shape(name: str, array: Any, axes: str, expected: Sequence[int | None]) -> None:
     """`axes` names the dimensions, such as "B T N H". None matches any size."""
     sizes = zip(array.shape, expected, strict=False)
-    if array.ndim != len(expected) or any(want not in (None, got) for got, want in sizes):
+    if len(array.shape) != len(expected) or any(want not in (None, got) for got, want in sizes):
         names = axes.split()[-len(expected) :] if expected else []
         parts = [
             n if size is None else f"{n}={size}" for n, size in zip(names, expected, strict=True)

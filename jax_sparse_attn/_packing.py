@@ -23,6 +23,8 @@ class Packing:
     _key_start: jax.Array  # of the query's sequence, in its batch row
     _key_length: jax.Array  # 0 for a query in no sequence
     _queries_after: jax.Array  # in the same sequence; causal masks align at the sequence's end
+    _sequence: jax.Array | None = None  # its number in the batch row, if made from offsets
+    _sequences: int | None = dataclasses.field(default=None, metadata={"static": True})
 
     @classmethod
     def from_segment_ids(
@@ -81,7 +83,11 @@ class Packing:
             token = jnp.arange(size, dtype=jnp.int32)
             after = jnp.searchsorted(queries, token, side="right")
             # Outside every sequence both bounds are the same offset, so there are no keys.
-            first, last = jnp.maximum(after - 1, 0), jnp.minimum(after, len(queries) - 1)
-            return keys[first], keys[last] - keys[first], queries[last] - 1 - token
+            first, last = (
+                jnp.maximum(after - 1, 0).astype(jnp.int32),
+                jnp.minimum(after, len(queries) - 1),
+            )
+            return keys[first], keys[last] - keys[first], queries[last] - 1 - token, first
 
-        return cls(*(jax.vmap(locate) if queries.ndim == 2 else locate)(queries, keys))
+        leaves = (jax.vmap(locate) if queries.ndim == 2 else locate)(queries, keys)
+        return cls(*leaves, _sequences=queries.shape[-1] - 1)  # type: ignore[misc]

@@ -1,5 +1,6 @@
-"""Reduce lengths, positions, packing and the causal mask to two integers for each query."""
+"""Reduce lengths, positions, packing, pages and the causal mask to three integers a query."""
 
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -16,12 +17,14 @@ class Layout(NamedTuple):
     key_value_seq_lengths: jax.Array | None
     query_positions: jax.Array | None
     packing: Packing | None
+    page_table: jax.Array | None  # a batch row's sequences one after another: [B, entries]
 
 
 def check_layout(
-    given: Layout, batch: tuple[int, ...], queries: int, keys: int, is_causal: bool
+    given: Layout, query_shape: tuple[int, ...], key_shape: tuple[int, ...], is_causal: bool
 ) -> Layout:
-    """Check the raw arguments. `batch` is (B,), or () if the caller left that axis out."""
+    """Check the raw arguments. The query's shape lacks B if the caller left that axis out."""
+    batch, queries, keys = query_shape[:-3], query_shape[-3], key_shape[-3]
 
     def checked(name: str, value: Any, axes: str, *sizes: int) -> jax.Array | None:
         if value is None:
@@ -31,9 +34,11 @@ def check_layout(
         return array if batch else array[None]
 
     if given.packing is not None:
-        return Layout(None, None, None, _check_packing(given, batch, queries))
+        packing = _check_packing(given, batch, queries)
+        return Layout(None, None, None, packing, _check_table(given, batch, key_shape[1]))
     unplaced = given.query_seq_lengths is None and given.query_positions is None
-    if is_causal and queries == keys > 1 and unplaced and given.key_value_seq_lengths is not None:
+    square = queries == keys > 1 and given.page_table is None
+    if is_causal and square and unplaced and given.key_value_seq_lengths is not None:
         raise ValueError(
             "a causal call with as many queries as keys got key_value_seq_lengths alone, which "
             "would shift the mask of a padded batch; also pass query_seq_lengths or query_positions"
@@ -43,14 +48,32 @@ def check_layout(
         checked("key_value_seq_lengths", given.key_value_seq_lengths, "B"),
         checked("query_positions", given.query_positions, "B T", queries),
         None,
+        _check_table(given, batch, key_shape[1]),
     )
+
+
+def _check_table(given: Layout, batch: tuple[int, ...], page_size: int) -> jax.Array | None:
+    if given.page_table is None:
+        return None
+    sequences = 1 if given.packing is None else given.packing._sequences
+    if sequences is None:
+        raise ValueError("page_table needs a packing from offsets, got one from segment ids")
+    table, rows = _checks.int32s("page_table", given.page_table), math.prod(batch)
+    if not batch and given.packing is None and table.ndim == 1:
+        table = table[None]
+    _checks.shape("page_table", table, "sequences pages_per_sequence", (rows * sequences, None))
+    if (keys := sequences * table.shape[1] * page_size) > _checks.INT32_MAX:
+        raise ValueError(
+            f"page_table gives a batch row {keys} keys; the limit is {_checks.INT32_MAX}"
+        )
+    return table.reshape(rows, sequences * table.shape[1])
 
 
 def _check_packing(given: Layout, batch: tuple[int, ...], queries: int) -> Packing:
     if not isinstance(given.packing, Packing):
         raise TypeError(f"packing must be a Packing or None, got {type(given.packing).__name__}")
     for name, value in given._asdict().items():
-        if name != "packing" and value is not None:
+        if name not in ("packing", "page_table") and value is not None:
             raise ValueError(f"packing replaces {name}, but both were given")
 
     def checked(leaf: Any) -> jax.Array:
@@ -63,13 +86,17 @@ def _check_packing(given: Layout, batch: tuple[int, ...], queries: int) -> Packi
 
 
 def key_ranges(
-    layout: Layout, batch: int, queries: int, keys: int, is_causal: bool
-) -> tuple[jax.Array, jax.Array]:
-    """Return `key_start` and `visible`, both [B, T].
+    layout: Layout, query_shape: tuple[int, ...], key_shape: tuple[int, ...], is_causal: bool
+) -> tuple[dict[str, jax.Array | None], int]:
+    """Return the operands about sequences, and how many share a batch row, if known; otherwise 1.
 
-    A query may see `visible` keys of its batch row, from `key_start` on. Whatever the caller's
-    numbers were, that range lies inside the row.
+    A query may see `visible` keys of its batch row from `key_start` on, and lies at `position`. All
+    three are [B, T]. Whatever the caller's numbers were, that range lies inside the row. With
+    pages, a row's keys are those that its table names.
     """
+    (batch, queries), table = query_shape[:2], layout.page_table
+    sequences = (layout.packing and layout.packing._sequences) or 1
+    keys = key_shape[-3] * (1 if table is None else table.shape[1] // sequences)
 
     def clamped(lengths: jax.Array | None, size: int) -> jax.Array:
         return (
@@ -79,6 +106,9 @@ def key_ranges(
     if (packing := layout.packing) is not None:
         start = packing._key_start.clip(0, keys)
         length = packing._key_length.clip(0, keys - start)
+        if table is not None and packing._sequence is not None:
+            start = packing._sequence.clip(0, sequences - 1) * keys
+            length = packing._key_length.clip(0, keys)
         position = length - 1 - packing._queries_after.clip(0)
     else:
         start = jnp.zeros((), jnp.int32)
@@ -88,4 +118,6 @@ def key_ranges(
         length = jnp.where(after < 0, 0, clamped(layout.key_value_seq_lengths, keys))
         position = length - 1 - after if layout.query_positions is None else layout.query_positions
     visible = position.clip(-1, length - 1) + 1 if is_causal else length
-    return jnp.broadcast_to(start, (batch, queries)), jnp.broadcast_to(visible, (batch, queries))
+    numbers = {"key_start": start, "visible": visible, "position": position}
+    ranges = {name: jnp.broadcast_to(x, (batch, queries)) for name, x in numbers.items()}
+    return {**ranges, "page_table": table}, sequences

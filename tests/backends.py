@@ -73,3 +73,6 @@ EMULATED = [
 ]
 KERNEL_BACKENDS = [Backend(family.name, family) for family in FAMILIES] + EMULATED
 BACKENDS = [Backend("reference"), *KERNEL_BACKENDS]
+# For kernels that the SM100 family borrows from the portable one.
+NATIVE = [backend for backend in BACKENDS if not backend.schedule]
+every_native = pytest.mark.parametrize("backend", [b.as_param() for b in NATIVE], indirect=True)

@@ -19,6 +19,7 @@ class Case:
     indices: np.ndarray
     options: dict  # for block_sparse_attention
     offsets: tuple | None = None  # for Packing.from_offsets
+    missing: np.ndarray | None = None  # [B, S]: keys on pages that do not exist
 
     @property
     def arrays(self):

@@ -36,6 +36,8 @@ def masks(case):
         key = np.arange(keys.stop - keys.start)
         block = key // case.block_size
         visible = key <= positions[:, None] if case.options.get("is_causal") else True
+        if case.missing is not None:
+            visible = visible & ~case.missing[b, keys]
         for head in range(case.key.shape[2]):
             lists = case.indices[b, queries, head]
             listed = (lists[:, :, None] == np.arange(block.max(initial=0) + 1)).any(1)

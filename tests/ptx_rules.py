@@ -94,17 +94,21 @@ def violations(ptx):
     return broken
 
 
-def register_budget_fits(ptx, launch_registers, crews):
-    """Whether `crews` warpgroups can grow by what the others give up. If not, they wait forever."""
+def register_budget_fits(ptx, launch_registers):
+    """Whether the others can grow by what the last warpgroup gives up. If not, they wait forever.
+
+    Where they grow to two sizes, only one warpgroup takes the larger.
+    """
     warpgroups = int(re.search(r"\.reqntid (\d+)", ptx)[1]) // 128
-    [high], [low] = (
-        {int(count) for count in re.findall(rf"setmaxnreg\.{way}\S*\s+(\d+);", ptx)}
+    highs, lows = (
+        sorted({int(count) for count in re.findall(rf"setmaxnreg\.{way}\S*\s+(\d+);", ptx)})
         for way in ("inc", "dec")
     )
-    allowed = all(count % 8 == 0 and 24 <= count <= 256 for count in (low, high))
-    wanted = crews * high + (warpgroups - crews) * low
+    [low], highs = lows or [launch_registers], highs or [launch_registers]
+    allowed = not lows or all(count % 8 == 0 and 24 <= count <= 256 for count in (low, *highs))
+    wanted = highs[-1] + (warpgroups - 2) * highs[0] + low
     return (
         allowed
-        and low <= launch_registers <= high
+        and low <= launch_registers <= highs[0]
         and wanted <= warpgroups * launch_registers <= 512
     )

@@ -13,13 +13,14 @@ from jax_sparse_attn._kernels import build
 from jax_sparse_attn._kernels.catalog import CATALOG, matching
 from lowering import attention_text
 
-INSTRUCTIONS = {
-    "sm100": ("UTCHMMA", "LDTM", "STTM", "UTMALDG"),
-    "sm90": ("HGMMA", "UTMALDG"),
-    "portable": ("HMMA", "LDGSTS"),
+# For each kernel with matrix products: how many its sm90 variants commit.
+PRODUCTS = {
+    **{"attend_tiles": 2, "attend_strays": 2, "attend_backward": 5, "attend_tokens": 4},
+    **{"score_blocks": 1, "index_loss": 1, "token_slopes": 2, "token_queries": 1, "token_keys": 1},
 }
-PRODUCTS = {"attend_tiles": 2, "attend_strays": 2, "attend_backward": 5}
-ATTENTION = [variant for variant in CATALOG if variant.kernel in PRODUCTS]
+WITH_TMA = ("attend_tiles", "attend_strays", "attend_backward", "score_blocks")
+TENSOR_CORES = {"sm100": ("UTCHMMA", "LDTM", "STTM"), "sm90": ("HGMMA",), "portable": ("HMMA",)}
+ATTENTION = [variant for variant in CATALOG if variant.folder != "common"]
 
 
 def test_every_variant_is_installed_and_none_spills():
@@ -31,15 +32,19 @@ def test_every_variant_is_installed_and_none_spills():
 @pytest.mark.parametrize("variant", ATTENTION, ids=lambda variant: variant.name)
 def test_attention_uses_its_tensor_cores(variant):
     sass, family = built.sass(variant), variant.family.name
-    assert [name for name in INSTRUCTIONS[family] if name not in sass] == []
+    assert [name for name in TENSOR_CORES[family] if name not in sass] == []
+    tma = variant.family.has_tma and variant.kernel in WITH_TMA and not variant.cache
+    assert ("UTMALDG" in sass) == tma
     limit = (99 if family == "portable" else 227) * 1024
     assert installed.KERNELS[variant].manifest["shared_bytes"] <= limit
     # Short of registers, ptxas silently waits after every wgmma instead of once for each product.
-    assert len(re.findall(r"HGMMA.*gsb0", sass)) == (family == "sm90") * PRODUCTS[variant.kernel]
+    assert len(re.findall(r"HGMMA.*gsb0", sass)) == (
+        PRODUCTS[variant.kernel] if family == "sm90" else 0
+    )
 
 
 @pytest.mark.parametrize(
-    "variant", matching("sm_90a/(?!plan_rounds|attend_backward)"), ids=lambda v: v.name
+    "variant", matching("sm_90a/(?!plan_rounds|attend_backward|index_loss)"), ids=lambda v: v.name
 )
 def test_the_grid_is_not_compiled_in(variant):
     """A kernel that never asks which block it is has had its grid folded away."""

@@ -2,6 +2,7 @@
 
 import itertools
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -46,6 +47,7 @@ def catalog_cases():
     """Each attention variant, at sizes one off a tile's and a block's boundary."""
     for backend in KERNEL_BACKENDS:
         variants = [v for v in CATALOG if v.kernel == "attend_tiles" and v.family == backend.family]
+        variants = [variant for variant in variants if not variant.cache]
         features = dict.fromkeys((v.dtype, v.head_dim, v.block_size) for v in variants)
         for i, (dtype, head_dim, block_size) in enumerate(features):
             for j, (group, wide) in enumerate(itertools.product((16, 8, 4, 2, 1), (False, True))):
@@ -138,9 +140,7 @@ def test_segment_ids(backend):
 def test_a_packing_slices_with_its_queries(backend):
     case = make_case(**LAYOUTS["packed causal"])
     order = np.random.default_rng(0).permutation(50)
-    packing = jsa.Packing(
-        *(leaf[:, order] for leaf in vars(case.api_options()["packing"]).values())
-    )
+    packing = jax.tree.map(lambda leaf: leaf[:, order], case.api_options()["packing"])
     arrays = case.query[:, order], case.key, case.value, case.indices[:, order]
     results = backend.attend(*arrays, packing=packing, is_causal=True)
     assert_right([x[:, np.argsort(order)] for x in results], case)

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from backends import BACKENDS
+from backends import BACKENDS, NATIVE, every_native
 from cases import INT_MAX, INT_MIN, make_case
 from gradient_oracle import assert_right_gradients, make_cotangents
 from jax_sparse_attn._kernels.catalog import SM100, matching
@@ -14,10 +14,6 @@ from poison import poisoned_results
 from test_conformance import LAYOUTS
 from test_hard_cases import random_on_device
 
-# The SM100 family's backward is the portable one, which `test_sm100` checks.
-NATIVE = [backend for backend in BACKENDS if not backend.schedule]
-pytestmark = pytest.mark.filterwarnings("ignore:invalid value encountered in cast")
-every = pytest.mark.parametrize("backend", [b.as_param() for b in NATIVE], indirect=True)
 kernels_only = pytest.mark.parametrize("kernels", [b.as_param() for b in NATIVE[1:]], indirect=True)
 
 
@@ -54,19 +50,19 @@ def test_sm100(kernels):
     check(kernels, make_case(**LAYOUTS["packed causal"]))
 
 
-@every
+@every_native
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_layouts(backend, layout):
     check(backend, make_case(**LAYOUTS[layout]))
 
 
-@every
+@every_native
 @pytest.mark.parametrize("group", [1, 3, 12, 33, 64])
 def test_groups(backend, group):
     check(backend, make_case(group=group, queries=400 // group + 5, is_causal=True))
 
 
-@every
+@every_native
 @pytest.mark.parametrize(
     "sizes",
     [
@@ -93,14 +89,14 @@ def test_hard_cases(backend, sizes):
     check(backend, make_case(**sizes))
 
 
-@every
+@every_native
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 def test_sinks(backend, dtype):
     sinks = np.array([-np.inf, 100, np.inf, 0, 3, -3, 8, 25], np.float32)
     check(backend, make_case(sinks=sinks, dtype=dtype))
 
 
-@every
+@every_native
 @pytest.mark.parametrize("zero", ["batch", "queries", "keys", "top_k"])
 def test_zero_sizes(backend, zero):
     case = make_case(**{zero: 0}, filler=None)

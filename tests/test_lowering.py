@@ -8,7 +8,7 @@ import pytest
 
 import jax_sparse_attn as jsa
 from jax_sparse_attn._cuda import installed, target
-from jax_sparse_attn._kernels.catalog import CATALOG, PORTABLE, capability
+from jax_sparse_attn._kernels.catalog import CATALOG
 from lowering import (
     abstract_operands,
     attention_text,
@@ -16,20 +16,13 @@ from lowering import (
     gradient_of,
     gradient_text,
     on_gpu,
+    text_that_uses,
 )
 
 
 @pytest.mark.parametrize("variant", CATALOG, ids=lambda variant: variant.name)
 def test_every_variant_lowers(variant):
-    arch, dtype = f"sm_{capability(variant.arch)}", variant.dtype or "bfloat16"
-    sizes = {"dtype": dtype, "head_dim": variant.head_dim or 64}
-    config = {"portable": variant.family == PORTABLE, "deterministic_backward": True}
-    options = {"arch": arch, "config": config, "block_size": variant.block_size or 64}
-    if variant.kernel == "combine":
-        parts = jax.ShapeDtypeStruct((3, 9, 4, 64), dtype), jax.ShapeDtypeStruct((3, 9, 4), "f4")
-        text = cuda_text(on_gpu(jsa.combine, arch), *parts)
-    else:
-        text = gradient_text(sizes, **options)
+    text = text_that_uses(variant)
     assert installed.KERNELS[variant].handle in text
     assert "while" not in text  # nothing of the reference
 

@@ -9,7 +9,7 @@ from jax_sparse_attn._cuda.installed import KERNELS
 from jax_sparse_attn._kernels.catalog import CATALOG, matching
 from ptx_rules import register_budget_fits, violations
 
-[STRAYS] = matching(r"attend_strays\.sm100\.bfloat16\.h128\.b128")
+[STRAYS] = matching(r"attend_strays\.sm100\.bfloat16\.h128\.b128$")
 
 
 def variants(*folders):
@@ -17,11 +17,7 @@ def variants(*folders):
 
 
 def fits(variant, ptx):
-    launch_registers = KERNELS[variant].manifest["registers"]
-    warpgroups = KERNELS[variant].manifest["threads"] // 128
-    if "setmaxnreg" not in ptx:
-        return launch_registers * warpgroups <= 512
-    return register_budget_fits(ptx, launch_registers, warpgroups - 1)
+    return register_budget_fits(ptx, KERNELS[variant].manifest["registers"])
 
 
 @pytest.mark.parametrize("variant", variants("sm100"))

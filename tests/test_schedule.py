@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from jax_sparse_attn._cuda.pair_schedule import make_pair_schedule
+from jax_sparse_attn._cuda.pair_schedule import PairCosts, make_pair_schedule
 from jax_sparse_attn._cuda.schedule import ZEROED_TABLES, Problem, make_schedule
 from jax_sparse_attn._kernels.catalog import FAMILIES
 
@@ -71,7 +71,9 @@ def test_pair_schedules_fit_and_index_with_32_bits(deterministic):
         forward, budget, _ = random_schedule(seed)
         problem, budget = forward.problem, budget + (8 << 20)
         pair_bytes = 4 * problem.group * problem.head_dim
-        schedule = make_pair_schedule(problem, pair_bytes, deterministic, budget)
+        schedule = make_pair_schedule(
+            problem, PairCosts(pair_bytes, 2 * pair_bytes, (8, 64)), deterministic, budget
+        )
         offsets = schedule.offsets()
         assert offsets["end"] <= budget
         assert np.diff(list(offsets.values()))[:6].max() // 4 < 2**31

@@ -10,6 +10,8 @@ import jax.numpy as jnp
 from .._checks import INT32_MAX
 from .._config import Config
 from .._kernels.signatures.forward import ROUND_WORDS
+from . import decode
+from .cache import PANEL, Cache
 from .calls import (
     Arrays,
     attention_results,
@@ -27,17 +29,19 @@ from .workspace import ceil_div, scratch
 
 MAX_GROUP = 64
 MAX_TOP_K = 128
-_PANEL = 64  # channels in a 128-byte swizzled row
 _KERNELS = ("plan_tiles", "plan_buckets", "plan_rounds", "plan_slabs")
 
 
 def describe(
-    arrays: Mapping[str, Any], target: Target, config: Config, block_size: int, scale: float
+    arrays: Arrays, cache: Cache, target: Target, config: Config, block_size: int, scale: float
 ) -> tuple[Problem, dict[str, Any]]:
     """A call's sizes, and the features of the kernel variants that it needs."""
     query, top_k = arrays["query"], arrays["block_indices"].shape[-1]
-    (batch, queries, heads, head_dim), (rows, keys, kv_heads, _) = query.shape, arrays["key"].shape
-    features = dict(dtype=query.dtype.name, head_dim=head_dim, block_size=block_size)
+    (batch, queries, heads, head_dim), kv_heads = query.shape, cache.kv_heads
+    keys = cache.row_keys if cache.rows else 0
+    features = dict(
+        dtype=query.dtype.name, cache=cache.format, head_dim=head_dim, block_size=block_size
+    )
     target.kernel("attend_tiles", **features)
     check_scale(scale)
     check_limits(
@@ -45,7 +49,6 @@ def describe(
             "query heads for each key-value head": (heads // kv_heads, MAX_GROUP),
             "entries in a list": (top_k, MAX_TOP_K),
             "query rows (B * T * N)": (batch * queries * heads, INT32_MAX // 2),
-            "keys over all batch rows": (rows * keys, INT32_MAX - 1024),
         }
     )
     partial = jnp.dtype(config.partial_dtype or query.dtype)
@@ -58,30 +61,6 @@ def describe(
 def choose(target: Target, features: Mapping[str, Any]) -> dict[str, Kernel]:
     kernels = {name: target.kernel(name, **features) for name in ("attend_strays", "attend_tiles")}
     return kernels | {name: target.kernel(name) for name in _KERNELS}
-
-
-def kernel_operands(arrays: Arrays) -> Arrays:
-    """In these, `key_start` counts in the keys flattened to [rows, K, H]."""
-    batch, _, heads, _ = arrays["query"].shape
-    first_keys = arrays["key_row"][:, None] * arrays["key"].shape[1]
-    operands = {n: arrays[n] for n in ("query", "key", "value", "block_indices", "visible")}
-    key_start = arrays["key_start"] + first_keys
-    return operands | {"key_start": key_start, "sinks": float_sinks(arrays, batch, heads)}
-
-
-def block_maps(problem: Problem, key: jax.Array, places: dict[str, Place]) -> dict[str, TensorMap]:
-    """`load_block` in _kernels/common/pipeline.py explains the two row axes."""
-    row_bytes, panels = 2 * problem.kv_heads * problem.head_dim, problem.head_dim // _PANEL
-    rows = math.prod(key.shape[:2])
-    return {
-        f"{name}_map": TensorMap(
-            places[name].plus(-problem.block_size * row_bytes),
-            dims=(_PANEL, problem.block_size, problem.kv_heads * panels, rows + 1),
-            box=(_PANEL, problem.block_size, panels, 1),
-            strides=(row_bytes, 2 * _PANEL, row_bytes),
-        )
-        for name in ("key", "value")
-    }
 
 
 def _shared_values(schedule: Schedule, places: dict[str, Place]) -> dict[str, Any]:
@@ -98,7 +77,7 @@ def _shared_values(schedule: Schedule, places: dict[str, Place]) -> dict[str, An
         "query_map": TensorMap(
             places["query"],
             dims=(problem.head_dim, heads, problem.batch * problem.queries),
-            box=(_PANEL, problem.group, problem.crew_tokens),
+            box=(PANEL, problem.group, problem.crew_tokens),
             strides=(head_bytes, heads * head_bytes),
         ),
         "crew_tokens": problem.crew_tokens,
@@ -146,21 +125,32 @@ def _add_pass(
         launch("attend_tiles", tiles, this_round=this_round, tile_counter=counter)
 
 
-def attend(arrays: Arrays, config: Config, *, block_size: int, scale: float) -> list[jax.Array]:
-    """Return the output and the lse, or raise Unsupported."""
-    target = find_target(config)
-    problem, features = describe(arrays, target, config, block_size, scale)
-    kernels, (query, scale) = choose(target, features), positive_scale(arrays["query"], scale)
+def attend(
+    arrays: Arrays, config: Config, *, block_size: int, scale: float, sequences: int
+) -> list[jax.Array]:
+    """Return the output and the lse, or raise Unsupported. `sequences` share a batch row."""
+    target, cache = find_target(config), Cache(arrays)
+    problem, features = describe(arrays, cache, target, config, block_size, scale)
+    query, scale = positive_scale(arrays["query"], scale)
     if problem.is_empty:
         return no_attention(query.shape, query.dtype)
-    schedule = make_schedule(problem, config.max_workspace_bytes)
-    program = Program(
-        kernel_operands(arrays | {"query": query}), attention_results(query.shape, query.dtype)
-    )
-    program.add_result("workspace", scratch(schedule.workspace_bytes))
-    shared = _shared_values(schedule, program.places) | {"scale_log2": scale * math.log2(math.e)}
-    shared |= block_maps(problem, arrays["key"], program.places)
-    for first_segment in range(0, schedule.segments, schedule.pass_segments):
-        _add_pass(program, kernels, schedule, first_segment, shared)
+    operands = {"query": query, "block_indices": arrays["block_indices"]} | cache.operands()
+    few = problem.queries <= decode.MAX_QUERIES * sequences
+    if "sinks" in arrays or not few:  # filling them would cost a decode step another launch
+        operands["sinks"] = float_sinks(arrays, problem.batch, query.shape[2])
+    program = Program(operands, attention_results(query.shape, query.dtype))
+    values = {"sinks": program.places["query"]} | cache.values(program.places, block_size)
+    values |= {"scale_log2": scale * math.log2(math.e), "has_sinks": "sinks" in arrays}
+    if few:
+        decode.add_decode(program, target, problem, features, values, config.max_workspace_bytes)
+    else:
+        kernels, schedule = (
+            choose(target, features),
+            make_schedule(problem, config.max_workspace_bytes),
+        )
+        program.add_result("workspace", scratch(schedule.workspace_bytes))
+        values |= _shared_values(schedule, program.places)
+        for first_segment in range(0, schedule.segments, schedule.pass_segments):
+            _add_pass(program, kernels, schedule, first_segment, values)
     results = program.call()
     return [results["output"], results["lse"]]

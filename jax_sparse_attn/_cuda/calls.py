@@ -17,6 +17,11 @@ def check_limits(limits: Mapping[str, tuple[int, int]]) -> None:
             raise Unsupported(f"the kernels take at most {limit} {what}, got {size}")
 
 
+def check_budget(least: int, budget: int) -> None:
+    if budget < least:
+        raise Unsupported(f"this call needs max_workspace_bytes of at least {least}, got {budget}")
+
+
 def check_scale(scale: float) -> None:
     if abs(scale) > 1e38:
         raise Unsupported(f"the kernels take a scale that fits float32, got {scale}")
@@ -42,3 +47,11 @@ def no_attention(shape: tuple[int, ...], dtype: Any) -> list[jax.Array]:
 def attention_results(shape: tuple[int, ...], dtype: Any) -> dict[str, jax.ShapeDtypeStruct]:
     lse = jax.ShapeDtypeStruct(shape[:3], jnp.float32)
     return {"output": jax.ShapeDtypeStruct(shape, dtype), "lse": lse}
+
+
+def sinks_gradient(arrays: Arrays) -> jax.Array:
+    """[B, N]. XLA drops it where nothing asks for it."""
+    sinks, lse = arrays["sinks"], arrays["lse"]
+    delta = (arrays["output"].astype(jnp.float32) * arrays["d_output"].astype(jnp.float32)).sum(-1)
+    lost = jax.nn.sigmoid(sinks[:, None].astype(jnp.float32) - lse)
+    return -jnp.where(lse == -jnp.inf, 0, lost * delta).sum(1).astype(sinks.dtype)

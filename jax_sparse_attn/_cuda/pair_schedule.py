@@ -5,6 +5,7 @@ signatures/backward.py defines slots, and docs/architecture.md the other terms.
 
 import dataclasses
 import math
+from typing import NamedTuple
 
 from .._kernels.signatures.backward import (
     BUCKET_WORDS,
@@ -13,17 +14,24 @@ from .._kernels.signatures.backward import (
     SEGMENT_WORDS,
     STATISTICS_BYTES,
 )
+from .calls import check_budget
 from .schedule import Problem
-from .target import Unsupported
 from .workspace import ceil_div, lay_out
 
 SEGMENT_BYTES = 24 << 20  # a segment's queries, output gradients and sums stay in L2
 ORDERED_SLOTS = 1 << 14  # bounds the quadratic work of ordering a segment's pairs
 MAX_PASS_THREADS = 1 << 24  # keeps every index into a pass's tables within int32
 SLAB_ROWS = 64
-ITEM_SLABS = (8, 64)  # fewer flush their keys more often; more balance worse
 ENOUGH_ITEMS = 1024  # several for each SM
 KEYS_PER_ENTRY = 4096  # with more keys than this times top_k, segments grow with them
+
+
+class PairCosts(NamedTuple):
+    """What the schedule must know about the kernel that it serves."""
+
+    sum_bytes: int  # of float32 query gradients, for one pair
+    slot_bytes: int  # that L2 should hold for one slot
+    item_slabs: tuple[int, int]  # fewer load and flush their keys more often; more balance worse
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,7 +39,7 @@ class PairSchedule:
     """A pass plans and computes some consecutive segments, each a range of slots."""
 
     problem: Problem
-    sum_bytes: int  # of float32 query gradients, for one pair
+    costs: PairCosts
     deterministic: bool
     segment_slots: int
     pass_segments: int = 1
@@ -58,7 +66,7 @@ class PairSchedule:
         problem = self.problem
         blocks = min(problem.top_k, ceil_div(problem.keys, problem.block_size))
         slabs = self.pass_slots * blocks * problem.group // SLAB_ROWS
-        slabs = min(max(slabs // ENOUGH_ITEMS, ITEM_SLABS[0]), ITEM_SLABS[1])
+        slabs = min(max(slabs // ENOUGH_ITEMS, self.costs.item_slabs[0]), self.costs.item_slabs[1])
         return slabs * SLAB_ROWS // problem.group
 
     @property
@@ -76,37 +84,36 @@ class PairSchedule:
             pairs=4 * entries * PAIR_WORDS,
             pair_entries=4 * entries * self.deterministic,
             statistics=self.pass_slots * self.problem.group * STATISTICS_BYTES,
-            query_sums=(self.pass_slots * self.parts + 1) * self.sum_bytes,  # rows come in twos
+            query_sums=(self.pass_slots * self.parts + 1)
+            * self.costs.sum_bytes,  # rows come in twos
         )
 
 
-def _segment_slots(problem: Problem, deterministic: bool) -> int:
+def _segment_slots(problem: Problem, costs: PairCosts, deterministic: bool) -> int:
     """Every segment flushes all the keys again; long ones add to sums that L2 does not hold."""
     if deterministic:
         return ORDERED_SLOTS
     growth = max(1, problem.keys / (KEYS_PER_ENTRY * problem.top_k))
-    return int(SEGMENT_BYTES * growth) // (8 * problem.group * problem.head_dim)
+    return int(SEGMENT_BYTES * growth) // costs.slot_bytes
 
 
 def make_pair_schedule(
-    problem: Problem, sum_bytes: int, deterministic: bool, budget: int
+    problem: Problem, costs: PairCosts, deterministic: bool, budget: int
 ) -> PairSchedule:
     """Two segments may add to the same keys, so a deterministic pass has only one."""
     slots = problem.batch * problem.kv_heads * problem.queries
     most = MAX_PASS_THREADS // max(problem.top_k, problem.group // 4)
 
     def schedule(pass_slots: int) -> PairSchedule:
-        longest = _segment_slots(problem, deterministic)
+        longest = _segment_slots(problem, costs, deterministic)
         segments = 1 if deterministic else ceil_div(pass_slots, longest)
         size = min(longest, ceil_div(pass_slots, segments))
-        return PairSchedule(problem, sum_bytes, deterministic, size, segments)
+        return PairSchedule(problem, costs, deterministic, size, segments)
 
     pass_slots = ceil_div(slots, ceil_div(slots, most))
     while (size := schedule(pass_slots).offsets()["end"]) > budget:
         if pass_slots == 1:
-            raise Unsupported(
-                f"gradients need max_workspace_bytes of at least {size}, got {budget}"
-            )
+            check_budget(size, budget)
         fewer = max(1, min(pass_slots - 1, math.floor(pass_slots * budget / size)))
         pass_slots = ceil_div(slots, ceil_div(slots, fewer))
     return schedule(pass_slots)

@@ -28,7 +28,7 @@ def plan_passes(
     sizes = ("segment_slots", "segment_buckets", "segment_items", "item_pairs", "parts")
     values = shared | problem.values() | {name: getattr(schedule, name) for name in sizes}
     values |= {name: shared["workspace"].plus(offset) for name, offset in offsets.items()}
-    values["deterministic"] = schedule.deterministic
+    values = dict.fromkeys(("per_entry", "deterministic"), schedule.deterministic) | values
     for first in range(0, total, schedule.pass_slots):
         slots = min(schedule.pass_slots, total - first)
         segments, entries = ceil_div(slots, schedule.segment_slots), slots * problem.top_k
@@ -39,8 +39,8 @@ def plan_passes(
         steps += [("order_pairs", entries), ("place_pairs", entries)] * schedule.deterministic
         for name, threads in steps:
             program.launch_threads(target.kernel(name), threads, values)
-        if not schedule.deterministic:
-            program.zero(values["query_sums"], (slots + 1) * schedule.sum_bytes)
+        if schedule.costs.sum_bytes and not schedule.deterministic:
+            program.zero(values["query_sums"], (slots + 1) * schedule.costs.sum_bytes)
         yield values
 
 
@@ -50,7 +50,7 @@ def round_sums(program: Program, kernel: Kernel, values: dict[str, Any], **chang
     program.launch_threads(kernel, threads, values)
 
 
-def key_rounding(problem: Problem) -> dict[str, Any]:
+def key_rounding(batch: int, kv_heads: int, keys: int) -> dict[str, Any]:
     """The parameters with which `round_sums` takes all key slots."""
-    slots = problem.batch * problem.kv_heads * problem.keys
-    return dict(first_slot=0, slots=slots, queries=problem.keys, group=1, parts=1, deterministic=0)
+    slots = batch * kv_heads * keys
+    return dict(first_slot=0, slots=slots, queries=keys, group=1, parts=1, deterministic=0)

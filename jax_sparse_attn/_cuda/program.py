@@ -14,7 +14,7 @@ from .workspace import ceil_div
 
 
 class _Word(enum.IntEnum):
-    ZERO = 0
+    FILL = 0
     LAUNCH = 1
     VALUE = 2
     POINTER = 3
@@ -68,7 +68,7 @@ class Program:
         return self.places.setdefault(name, Place(len(self.places)))
 
     def zero(self, place: Place, size: int) -> None:
-        self._words += (_Word.ZERO, *place, size)
+        self._words += (_Word.FILL, *place, size, 0)
 
     def launch(self, kernel: Kernel, blocks: int, values: dict[str, Any]) -> None:
         """Launch with the `values` that the kernel's signature names.

@@ -30,11 +30,21 @@ class Target(NamedTuple):
         variants = [v for v in CATALOG if (v.kernel, v.arch) == (name, self.arch)]
         own = [variant for variant in variants if variant.family in (None, self.family)]
         variants = own or [variant for variant in variants if variant.family == PORTABLE]
-        for feature, wanted in features.items():
+        if not variants:
+            families = dict.fromkeys(v.folder for v in CATALOG if v.kernel == name)
+            raise Unsupported(
+                f"only the {' and '.join(families)} family has {name}, not {self.family.name}"
+            )
+        for feature, wanted in ({"cache": None} | features).items():
             offered = list(dict.fromkeys(getattr(variant, feature) for variant in variants))
             if wanted not in offered:
-                choices = " or ".join(map(str, offered))
-                raise Unsupported(f"the kernels take {feature} {choices}, got {wanted}")
+                choices = " or ".join(str(x or "16-bit") for x in offered)
+                cache = (
+                    f" with {features['cache']}"
+                    if features.get("cache") and feature != "cache"
+                    else ""
+                )
+                raise Unsupported(f"the kernels take {feature} {choices}{cache}, got {wanted}")
             variants = [variant for variant in variants if getattr(variant, feature) == wanted]
         [variant] = variants
         if variant not in installed.KERNELS:

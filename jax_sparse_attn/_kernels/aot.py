@@ -74,7 +74,9 @@ def _stub(kernel: Constexpr, variant: Constexpr, scalars: tuple, blocks: Int32) 
     values = tuple(map(_host_value, parameter_kinds(variant.signature).values(), scalars))
     _entry.set_name_prefix(variant.kernel)
     _entry(kernel, variant.signature, values).launch(
-        grid=(blocks, 1, 1), block=(kernel.threads, 1, 1), min_blocks_per_mp=kernel.blocks_per_sm
+        grid=(blocks, 1, 1),
+        block=(kernel.threads, 1, 1),
+        min_blocks_per_mp=max(kernel.blocks_per_sm, 1),
     )
 
 

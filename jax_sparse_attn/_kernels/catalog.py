@@ -3,15 +3,14 @@
 import dataclasses
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
-from .signatures import backward, forward, without_tma
+from .signatures import backward, decode, forward, indexer, tokens, without_tma
 from .signatures.forward import Tiling
 
-HEAD_DIMS = (64, 128)
-BLOCK_SIZES = (64, 128)
-ATTENTION_DTYPES = ("bfloat16", "float16")
-COMBINE_DTYPES = (*ATTENTION_DTYPES, "float32")
+DTYPES = ("bfloat16", "float16")
+QUANTIZED = ("fp8", "nvfp4")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,6 +43,8 @@ class Variant:
     dtype: str | None = None
     head_dim: int | None = None
     block_size: int | None = None
+    index_dim: int | None = None
+    cache: str | None = None  # the quantized format that it reads
 
     @property
     def name(self) -> str:
@@ -54,52 +55,67 @@ class Variant:
             self.dtype,
             self.head_dim and f"h{self.head_dim}",
             self.block_size and f"b{self.block_size}",
+            self.index_dim and f"i{self.index_dim}",
+            self.cache,
         )
         return f"{self.arch}/{'.'.join(part for part in parts if part)}"
 
 
-def _attention_variants(family: Family, arch: str) -> Iterator[Variant]:
-    kernels: dict[str, type] = {
-        "attend_tiles": forward.AttendTiles,
-        "attend_strays": forward.AttendStrays,
-    }
-    if family != SM100:  # which borrows what it lacks from the portable family
-        kernels["attend_backward"] = backward.AttendBackward
-    for (kernel, signature), dtype, head_dim, size in itertools.product(
-        kernels.items(), ATTENTION_DTYPES, HEAD_DIMS, BLOCK_SIZES
-    ):
-        signature = signature if family.has_tma else without_tma(signature)
-        yield Variant(kernel, signature, family.name, arch, family, dtype, head_dim, size)
+def _features(**choices: Sequence[Any]) -> list[dict[str, Any]]:
+    """Every combination, in both 16-bit types unless `dtype` says otherwise."""
+    choices = {"dtype": DTYPES} | choices
+    return [dict(zip(choices, row, strict=True)) for row in itertools.product(*choices.values())]
 
 
-def _shared_variants(arch: str) -> Iterator[Variant]:
-    untyped = {
-        "plan_buckets": forward.PlanBuckets,
-        "plan_rounds": forward.PlanRounds,
-        "count_pairs": backward.CountPairs,
-        "plan_items": backward.PlanItems,
-        "place_pairs": backward.PlacePairs,
-        "order_pairs": backward.OrderPairs,
-    }
-    typed = {
-        "combine": (forward.Combine, COMBINE_DTYPES),
-        "prepare_rows": (backward.PrepareRows, ATTENTION_DTYPES),
-        "round_gradients": (backward.RoundGradients, ATTENTION_DTYPES),
-    }
-    for kernel, signature in untyped.items():
-        yield Variant(kernel, signature, "common", arch)
-    for kernel, (signature, dtypes) in typed.items():
-        yield from (Variant(kernel, signature, "common", arch, dtype=dtype) for dtype in dtypes)
+_SIZES = (64, 128)
+_NONE: list[dict[str, Any]] = [{}]
+_BLOCKS = _features(head_dim=_SIZES, block_size=_SIZES)
+_PREFILL = _BLOCKS + _features(head_dim=[128], block_size=_SIZES, cache=QUANTIZED)
+_DECODE = _features(head_dim=_SIZES) + _features(head_dim=[128], cache=QUANTIZED)
+_SELECT = _features(head_dim=_SIZES, cache=(None, "fp8"))
+_LOSS = _features(head_dim=_SIZES, block_size=_SIZES, index_dim=_SIZES)
+_TOKENS = _features(head_dim=(576, 512))
+# kernel: its signature, its variants, and the families that have it in their folder. A family
+# borrows what it lacks from the portable one.
+_FAMILY_KERNELS: dict[str, tuple[type, list[dict[str, Any]], Sequence[Family]]] = {
+    "attend_tiles": (forward.AttendTiles, _PREFILL, FAMILIES),
+    "attend_strays": (forward.AttendStrays, _PREFILL, FAMILIES),
+    "attend_backward": (backward.AttendBackward, _BLOCKS, (SM90, PORTABLE)),
+    "attend_decode": (decode.AttendDecode, _DECODE, (PORTABLE,)),
+    "score_blocks": (indexer.ScoreBlocks, _SELECT, (SM90, PORTABLE)),
+    "index_loss": (indexer.IndexLoss, _LOSS, (SM90, PORTABLE)),
+    "attend_tokens": (tokens.Tokens, _TOKENS, (SM100, SM90)),
+    "token_slopes": (tokens.Tokens, _TOKENS, (SM90,)),
+    "token_queries": (tokens.Tokens, _TOKENS, (SM90,)),
+    "token_keys": (tokens.Tokens, _TOKENS, (SM90,)),
+}
+# These are in common/: some depend on a family's tiling, and the others serve all.
+_TILED_KERNELS: dict[str, type] = {"plan_tiles": forward.PlanTiles, "plan_slabs": forward.PlanSlabs}
+_SHARED_KERNELS: dict[str, tuple[type, list[dict[str, Any]]]] = {
+    "plan_buckets": (forward.PlanBuckets, _NONE),
+    "plan_rounds": (forward.PlanRounds, _NONE),
+    "combine": (forward.Combine, _features(dtype=(*DTYPES, "float32"))),
+    "merge_splits": (decode.MergeSplits, _features()),
+    "count_pairs": (backward.CountPairs, _NONE),
+    "plan_items": (backward.PlanItems, _NONE),
+    "place_pairs": (backward.PlacePairs, _NONE),
+    "order_pairs": (backward.OrderPairs, _NONE),
+    "prepare_rows": (backward.PrepareRows, _features()),
+    "round_gradients": (backward.RoundGradients, _features()),
+    "choose_blocks": (indexer.ChooseBlocks, _NONE),
+}
 
 
 def _variants() -> Iterator[Variant]:
-    for family in FAMILIES:
-        for arch in family.archs:
-            yield Variant("plan_tiles", forward.PlanTiles, "common", arch, family)
-            yield Variant("plan_slabs", forward.PlanSlabs, "common", arch, family)
-            yield from _attention_variants(family, arch)
-    for arch in ARCHS:
-        yield from _shared_variants(arch)
+    for kernel, (signature, variants, families) in _FAMILY_KERNELS.items():
+        for family in families:
+            own = signature if family.has_tma else without_tma(signature)
+            for arch, features in itertools.product(family.archs, variants):
+                yield Variant(kernel, own, family.name, arch, family, **features)
+    for (kernel, signature), family in itertools.product(_TILED_KERNELS.items(), FAMILIES):
+        yield from (Variant(kernel, signature, "common", arch, family) for arch in family.archs)
+    for arch, (kernel, (signature, variants)) in itertools.product(ARCHS, _SHARED_KERNELS.items()):
+        yield from (Variant(kernel, signature, "common", arch, **features) for features in variants)
 
 
 ARCHS = tuple(sorted({arch for family in FAMILIES for arch in family.archs}))

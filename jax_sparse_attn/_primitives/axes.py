@@ -3,7 +3,8 @@
 An array's axes are described by one letter each: "b" for the batch, "t" for queries, "h" for heads
 and "." for any other. Trailing dots may be left out. Before those come the *mapped* axes that
 `vmap` has added, equally many in all arrays. Along a mapped axis or the batch, an array of size 1
-is shared by all.
+is shared by all. An array with no letters is a scalar, which a kernel takes once for its whole
+batch.
 """
 
 import functools
@@ -22,15 +23,39 @@ def mapped_shape(arrays: Mapping[str, Any], mapped: int) -> tuple[int, ...]:
     return jnp.broadcast_shapes(*(array.shape[:mapped] for array in arrays.values()))
 
 
+def _split_first_axis(arrays: Arrays) -> tuple[Arrays, Arrays]:
+    """Those that differ along it, and without it, those that are shared."""
+    [size] = mapped_shape(arrays, 1)
+    shared = {name: array[0] for name, array in arrays.items() if len(array) != size}
+    return {name: array for name, array in arrays.items() if name not in shared}, shared
+
+
 def map_examples(function: Callable[[Arrays], Arrays], mapped: int, arrays: Arrays) -> Arrays:
     """Apply a function of one example over the mapped axes."""
     if not mapped:
         return function(arrays)
-    [size] = mapped_shape(arrays, 1)
-    shared = {name: array[0] for name, array in arrays.items() if len(array) != size}
-    own = {name: array for name, array in arrays.items() if name not in shared}
+    own, shared = _split_first_axis(arrays)
     inner = functools.partial(map_examples, function, mapped - 1)
     return jax.vmap(lambda own: inner(own | shared))(own)
+
+
+def run_folded(
+    function: Callable[[Arrays], Arrays],
+    axes: Axes,
+    keys: Collection[str],
+    mapped: int,
+    arrays: Arrays,
+) -> Arrays:
+    """Apply a function of one batch over the mapped axes: at once, unless a scalar is mapped."""
+    scalars = {name: array for name, array in arrays.items() if not axes[name]}
+    if any(array.size != 1 for array in scalars.values()):
+        own, shared = _split_first_axis(arrays)
+        return jax.lax.map(
+            lambda own: run_folded(function, axes, keys, mapped - 1, own | shared), own
+        )
+    folding = Folding({name: x for name, x in arrays.items() if name not in scalars}, axes, mapped)
+    results = function(folding.fold(keys) | {name: x.reshape(()) for name, x in scalars.items()})
+    return {name: folding.unfold(name, result) for name, result in results.items()}
 
 
 class Folding:

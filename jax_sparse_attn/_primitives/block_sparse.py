@@ -14,22 +14,27 @@ def _result_shapes(shapes: Shapes, **_: Any) -> list[jax.ShapeDtypeStruct]:
     return [shapes["query"], jax.ShapeDtypeStruct(shapes["query"].shape[:3], jnp.float32)]
 
 
-BLOCK_SPARSE_ATTENTION = Operation(
-    "block_sparse_attention",
-    operands={
-        "query": "bth",
-        "key": "b.h",
-        "value": "b.h",
-        "block_indices": "bth",
-        "key_start": "bt",
-        "visible": "bt",
-        "sinks": "bh",
-    },
-    results=("output", "lse"),
-    result_shapes=_result_shapes,
-    reference=attend,
-    kernels=block_sparse.attend,
-    keys=("key", "value"),
-    differentiable=("query", "key", "value", "sinks"),
-    backward_kernels=block_sparse_backward.gradients,
-)
+def _declare(cache_axes: str) -> Operation:
+    cache = ("key", "value", "key_block_scales", "value_block_scales")
+    return Operation(
+        "block_sparse_attention",
+        operands={
+            "query": "bth",
+            **dict.fromkeys(cache, cache_axes),
+            **dict.fromkeys(("key_scale", "value_scale"), ""),
+            "page_table": "b",
+            "block_indices": "bth",
+            **dict.fromkeys(("key_start", "visible"), "bt"),
+            "sinks": "bh",
+        },
+        results=("output", "lse"),
+        result_shapes=_result_shapes,
+        reference=attend,
+        kernels=block_sparse.attend,
+        keys=cache,
+        differentiable=("query", "key", "value", "sinks", "key_scale", "value_scale"),
+        backward_kernels=block_sparse_backward.gradients,
+    )
+
+
+BLOCK_SPARSE_ATTENTION, PAGED_ATTENTION = _declare("b.h"), _declare("b..h")

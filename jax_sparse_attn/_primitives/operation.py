@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 
@@ -75,14 +76,15 @@ class Operation:
         **options: Any,
     ) -> list[jax.Array]:
         """Operands that are missing or None are left out everywhere."""
+        exact = implementation == "reference"
         given = {
-            name: array if name in self._differentiable else lax.stop_gradient(array)
+            name: array if exact or self._has_gradient(name, array) else lax.stop_gradient(array)
             for name in self._operands
             if (array := operands.get(name)) is not None
         }
         given = vary_alike(repeat_heads(given, self._operands))
         call = Call(implementation, config, tuple(options.items()))
-        if implementation == "reference":
+        if exact:
             avals = {name: jax.typeof(array) for name, array in given.items()}
             split = Split(avals, self._forward.axes)
             reference = functools.partial(self._reference_results, **options)
@@ -91,6 +93,9 @@ class Operation:
         else:
             results = self._bind(given, call)
         return [results[name] for name in self._results]
+
+    def _has_gradient(self, name: str, array: Any) -> bool:
+        return name in self._differentiable and jnp.issubdtype(array.dtype, jnp.floating)
 
     def _bind(self, operands: Arrays, call: Call) -> Arrays:
         def in_order(arrays: Arrays) -> Arrays:  # JAX sorts a dict that it flattens
@@ -125,7 +130,7 @@ class Operation:
     def _gradient_avals(self, avals: Any, split: Split, mapped: int, **_: Any) -> Any:
         examples = mapped_shape(avals, mapped)
         return {
-            n: split.gradient(x, examples) for n, x in avals.items() if n in self._differentiable
+            n: split.gradient(x, examples) for n, x in avals.items() if self._has_gradient(n, x)
         }
 
     def _reference_results(self, operands: Arrays, **options: Any) -> Arrays:
@@ -135,7 +140,7 @@ class Operation:
         operands = {name: x for name, x in arrays.items() if name in self._operands}
         _, pull_back = jax.vjp(
             lambda floats: self._reference_results(operands | floats, **options),
-            {name: x for name, x in operands.items() if name in self._differentiable},
+            {name: x for name, x in operands.items() if self._has_gradient(name, x)},
         )
         return pull_back({name: arrays[f"d_{name}"] for name in self._results})[0]
 

@@ -14,7 +14,7 @@ from jax.interpreters import batching, mlir
 from .._checks import Implementation
 from .._config import Config
 from .._cuda.target import Unsupported
-from .axes import Arrays, Axes, Folding, map_examples
+from .axes import Arrays, Axes, map_examples, run_folded
 from .sharding import Split
 
 
@@ -112,9 +112,8 @@ class Primitive:
         options = dict(call.options)
         try:
             if self.kernels and on_cuda:
-                folding = Folding(operands, self.axes, mapped)
-                results = self.kernels(folding.fold(self.keys), call.config, **options)
-                return {name: folding.unfold(name, result) for name, result in results.items()}
+                kernels = functools.partial(self.kernels, config=call.config, **options)
+                return run_folded(kernels, self.axes, self.keys, mapped, operands)
             if self.kernels:
                 raise Unsupported(f"the kernels need an NVIDIA GPU, not {' or '.join(platforms)}")
         except Unsupported as reason:

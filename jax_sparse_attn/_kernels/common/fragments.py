@@ -102,10 +102,23 @@ def raise_peaks(rows: Any, candidates: Sequence[Float32]) -> None:
         rows.rescale(factors)
 
 
-def _hide_columns(scores: cute.Tensor, half: int, limit: Int32) -> None:
-    limit -= 2 * (ptx.fresh("laneid") & 3)
-    for i in elements(scores, half):
-        scores[i] = ptx.select(i // 4 * 8 + i % 2 < limit, scores[i], -ptx.INF)
+def hide_columns(scores: cute.Tensor, limits: Sequence[Int32], holes: Int32, filler: float) -> None:
+    """Hide each row's columns from its limit on, and 16 columns for each bit of `holes`."""
+    for half in HALVES:
+        limit = limits[half] - 2 * (ptx.fresh("laneid") & 3)
+        for i in elements(scores, half):
+            end = ptx.select(holes >> (i // 8) & 1 != 0, 0, limit)
+            scores[i] = ptx.select(i // 4 * 8 + i % 2 < end, scores[i], filler)
+
+
+def weigh_scores(
+    rows: Any, scores: cute.Tensor, wanted: Sequence[Any], scale_log2: Float32
+) -> None:
+    """One step of the online softmax: turn masked scores into weights, in place."""
+    raise_peaks(rows, [row_peak(scores, half, scale_log2, wanted[half]) for half in HALVES])
+    biases = [ptx.select(wanted[half], -rows.peak[half], -ptx.INF) for half in HALVES]
+    for half, total in enumerate(exponentiate(scores, scale_log2, biases)):
+        rows.total[half] += total
 
 
 @cute.jit
@@ -114,18 +127,14 @@ def softmax_step(
     scores: cute.Tensor,
     wanted: Sequence[Boolean],
     limits: Sequence[Int32],
+    holes: Int32,
     scale_log2: Float32,
 ) -> None:
-    """Turn a block's scores into weights. A row that wants it sees its first `limit` keys."""
+    """Turn a block's scores into weights. A row that wants it sees what `hide_columns` leaves."""
     cut = [wanted[half] & (limits[half] < 2 * cute.size(scores)) for half in HALVES]
-    if cute.arch.vote_any_sync(cut[0] | cut[1]):
-        for half in range_constexpr(2):
-            _hide_columns(scores, half, limits[half])
-    raise_peaks(rows, [row_peak(scores, half, scale_log2, wanted[half]) for half in HALVES])
-    biases = [ptx.select(wanted[half], -rows.peak[half], -ptx.INF) for half in HALVES]
-    totals = exponentiate(scores, scale_log2, biases)
-    for half in range_constexpr(2):
-        rows.total[half] += totals[half]
+    if cute.arch.vote_any_sync(cut[0] | cut[1] | (holes != 0)):
+        hide_columns(scores, limits, holes, -ptx.INF)
+    weigh_scores(rows, scores, wanted, scale_log2)
 
 
 def normalizer(peak: Float32, total: Float32) -> tuple[Float32, Float32]:
@@ -158,15 +167,23 @@ def _transpose_quad(words: list[Int32], quad: Int32) -> list[Int32]:
     return words
 
 
-def store_output(
-    p: Any, rows: Rows, half: int, row: Int32, sink: Float32, live: Boolean, dtype: Any
+def store_row(
+    address: Int64, live: Boolean, values: Sequence[Float32], factor: Float32, dtype: Any
 ) -> None:
-    """Finish one half and write it to `row` of the output and the lse."""
+    """A quad writes its row, times `factor`. A factor of 0 gives 0, even where the row is NaN."""
+    quad = ptx.fresh("laneid") & 3
+    for i in range(0, len(values), 8):
+        words = ptx.pack(dtype, [value * factor for value in values[i : i + 8]])
+        words = [ptx.select(factor == 0.0, 0, word) for word in words]
+        ptx.store_if(live, address + 16 * quad + 8 * i, _transpose_quad(words, quad))
+
+
+def store_output(
+    p: Any, rows: Rows, half: int, row: Int32, sink: Float32, live: Boolean, dtype: Any, scale: Any
+) -> None:
+    """Finish one half and write it, times `scale`, to `row` of the output and the lse."""
     quad = ptx.fresh("laneid") & 3
     factor, lse = softmax.finish_row(rows.peak[half], quad_sum(rows.total[half]), sink)
     ptx.store_if(live & (quad == 0), p.lse + Int64(row) * 4, [lse])
-    words = ptx.pack(dtype, [value * factor for value in row_values(rows.sums, half)])
-    words = [ptx.select(lse == -ptx.INF, 0, word) for word in words]  # its sums may be NaN
-    address = p.output + Int64(row) * (16 * len(words)) + 16 * quad
-    for i in range(0, len(words), 4):
-        ptx.store_if(live, address + 16 * i, _transpose_quad(words[i : i + 4], quad))
+    values = row_values(rows.sums, half)
+    store_row(p.output + Int64(row) * (8 * len(values)), live, values, factor * scale, dtype)

@@ -1,11 +1,12 @@
 """Copies into shared memory with cp.async: scattered query rows, and blocks of keys."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any
 
 from cutlass import Int32, Int64, cute
 
 from . import ptx
+from .pages import PIECE, Chunk, locate
 
 
 def padded_row_bytes(head_dim: int) -> int:
@@ -53,25 +54,30 @@ def read_strip(head_dim: int, tile: Int32) -> list[Int32]:
     return words
 
 
-class Chunk(NamedTuple):
-    """Where some keys or values are."""
-
-    first_key: Int32  # in the keys flattened to [rows, K, H]
-    count: Int32  # those past it are zeroed, not read; not positive for no chunk at all
-    kv_head: Int32
-
-
 def copy_block(
-    array: Int64, kv_heads: Int32, chunk: Chunk, shape: tuple[int, int], threads: int, tile: Int32
+    p: Any,
+    array: Int64,
+    chunk: Chunk,
+    shape: tuple[int, int],
+    threads: int,
+    place: Callable[[Int32, Int32], Int32],
+    tile: Int32,
 ) -> None:
-    """All threads start copying a chunk to a padded tile of `shape`, as one group of copies."""
-    rows, head_dim = shape
-    vectors, head_bytes, row_bytes = head_dim // 8, 2 * head_dim, padded_row_bytes(head_dim)
+    """All threads start copying a chunk to a tile of `shape`, as one group of copies."""
+    (rows, head_dim), vectors = shape, shape[1] // 8
     thread_row, vector = ptx.divide(ptx.fresh("tid.x"), vectors)
-    array += (Int64(chunk.first_key + thread_row) * kv_heads + chunk.kv_head) * head_bytes
-    array += 16 * vector
-    tile += thread_row * row_bytes + 16 * vector
-    for row in range(0, rows, stride := threads // vectors):
-        ptx.copy_async_if(thread_row < chunk.count - row, tile + row * row_bytes, array)
-        array = ptx.step_address(array, kv_heads, stride * head_bytes)
+    size = max(PIECE, stride := threads // vectors)
+    for first in range(0, rows, size):
+        piece = locate(p, chunk.after(first), size)
+        row = Int64(piece.first_key + thread_row) * p.kv_heads + chunk.kv_head
+        source = array + row * (2 * head_dim) + 16 * vector
+        for i in range(0, size, stride):
+            target = tile + place(thread_row + first + i, vector)
+            ptx.copy_async_if(thread_row < piece.count - i, target, source)
+            source = ptx.step_address(source, p.kv_heads, stride * 2 * head_dim)
     cute.arch.cp_async_commit_group()
+
+
+def padded(head_dim: int) -> Callable[[Int32, Int32], Int32]:
+    """The offset of a row's 16-byte chunk in a padded tile."""
+    return lambda row, chunk: row * padded_row_bytes(head_dim) + 16 * chunk

@@ -66,6 +66,21 @@ def read_item(shared: Int32) -> Item:
     return Item(*map(cute.arch.make_warp_uniform, words))
 
 
+@cute.jit
+def claim_together(p: Any, segment: Int32, shared: Int32) -> tuple[Item, Int32]:
+    """`claim` for a whole block, which must pass another barrier before it calls this again."""
+    if cute.arch.thread_idx()[0] == 0:
+        segment = claim(p, segment, shared)
+    cute.arch.sync_threads()
+    return read_item(shared), segment
+
+
+def key_rows(item: Item, first_key: Int32) -> list[Int32]:
+    """For `add_rows`: the key slots of the strip at the block's `first_key`."""
+    keys = [first_key + (ptx.fresh("laneid") >> 2) + 8 * half for half in HALVES]
+    return [ptx.select(key < item.keys, item.first_key_slot + key, -1) for key in keys]
+
+
 def read_pair(p: Any, item: Item, row: Int32) -> Row:
     """Start reading the pair that holds an item's row. `move_to_row` completes it."""
     pair = ptx.divide(row, p.group)[0]
@@ -137,8 +152,7 @@ def flush_keys(
     while waiting:
         done = ptx.asm("ld.acquire.gpu.global.b32 $0, [$1];", flushes, outputs=[Int32])[0]
         waiting = cute.arch.vote_any_sync(done < item.turn * warps)
-    keys = [first_key + (ptx.fresh("laneid") >> 2) + 8 * half for half in HALVES]
-    rows = [ptx.select(key < item.keys, item.first_key_slot + key, -1) for key in keys]
+    rows = key_rows(item, first_key)
     for i in range_constexpr(len(sums)):
         add_rows(*sums[i], rows, 2 * cute.size(sums[i][1]), 0, how)
     if p.deterministic != 0:

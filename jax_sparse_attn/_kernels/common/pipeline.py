@@ -1,11 +1,13 @@
 """TMA loads, and the barrier rings that hand shared memory from producers to consumers."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from cutlass import Int32, Int64, cute
+import cutlass
+from cutlass import Constexpr, Int32, Int64, cute, range_constexpr
 
 from . import ptx
+from .pages import Chunk, locate
 
 SWIZZLE_CHANNELS = 64  # 16-bit channels in a 128-byte swizzled row; wider tiles are split
 
@@ -42,19 +44,22 @@ class Ring(NamedTuple):
     def publish(self, turn: Int32) -> None:
         arrive_as_warp(self.full(turn))
 
-    def release(self, turn: Int32) -> None:
-        arrive_as_warp(self.empty(turn))
+    def release(self, turn: Int32, arrivals: int = 1) -> None:
+        arrive_as_warp(self.empty(turn), arrivals)
 
 
 def make_ring(barriers: cute.Pointer, slots: int) -> Ring:
     return Ring(cute.make_tensor(barriers, cute.make_layout((slots, 2))))
 
 
-def arrive_as_warp(barrier: cute.Pointer) -> None:
-    """One arrival, after all that the warp's threads have done so far."""
+def _as_warp(instruction: str, barrier: cute.Pointer) -> None:
     cute.arch.sync_warp()
-    text = "{ .reg .pred p; elect.sync _|p, -1; @p mbarrier.arrive.shared::cta.b64 _, [$0]; }"
-    ptx.asm(text, barrier.toint())
+    ptx.asm(f"{{ .reg .pred p; elect.sync _|p, -1; @p {instruction}; }}", barrier.toint())
+
+
+def arrive_as_warp(barrier: cute.Pointer, arrivals: int = 1) -> None:
+    """Arrive after all that the warp's threads have done so far."""
+    _as_warp(f"mbarrier.arrive.shared::cta.b64 _, [$0], {arrivals}", barrier)
 
 
 def arrive_after_copies(barrier: cute.Pointer) -> None:
@@ -71,21 +76,31 @@ def load_box(tensor_map: Int64, at: Sequence[Int32], shared: Int32, full: cute.P
     ptx.asm(text, shared, tensor_map, full.toint(), *at)
 
 
+@cute.jit
 def load_block(
-    tensor_map: Int64,
-    first_key: Int32,
-    count: Int32,
-    kv_head: Int32,
-    shape: tuple[int, int],
-    shared: Int32,
-    full: cute.Pointer,
+    tensor_map: Int64, part: Chunk, size: Any, shape: Constexpr, shared: Int32, full: cute.Pointer
 ) -> None:
-    """Load `count` keys or values into a tile of `shape`, and zero its other rows.
+    """Fill a tile of `shape`: lane i loads its `part` into the `size` rows from row i * size on.
 
-    The tensor map has two row axes of equal stride, one only a block long, and its base lies one
-    block early. Starting part-way along the short axis puts the unwanted rows out of bounds, where
-    TMA writes zeros without reading: NaN past a sequence's end never reaches the chip.
+    The tensor map has two row axes of equal stride, one only `size` long, and its base lies that
+    many rows early. Starting part-way along the short axis puts the unwanted rows out of bounds,
+    where TMA writes zeros without reading: NaN past a sequence's end never reaches the chip.
     """
-    block_size, head_dim = shape
-    panel = kv_head * (head_dim // SWIZZLE_CHANNELS)
-    load_box(tensor_map, (0, block_size - count, panel, first_key + count), shared, full)
+    (rows, head_dim), row = shape, cute.arch.lane_idx() * size
+    panels = head_dim // SWIZZLE_CHANNELS
+    if row < rows:
+        for panel in range_constexpr(panels):
+            at = (0, size - part.count, part.kv_head * panels + panel, part.first_key + part.count)
+            load_box(tensor_map, at, shared + 128 * (panel * rows + row), full)
+
+
+def locate_parts(p: Any, chunk: Chunk, rows: int) -> tuple[Chunk, Int32]:
+    """The `part` and `size` for `load_block`: a page, or the whole tile if that is smaller."""
+    size = ptx.select(p.page_shift > 0, cutlass.min(Int32(1) << p.page_shift, rows), rows)
+    inside = chunk._replace(count=cutlass.min(chunk.count, rows))
+    return locate(p, inside.after(cute.arch.lane_idx() * size), size), size
+
+
+def expect_bytes(barrier: cute.Pointer, count: int) -> None:
+    """Like `arrive_as_warp`, and the barrier also waits for this many bytes from TMA."""
+    _as_warp(f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], {count}", barrier)

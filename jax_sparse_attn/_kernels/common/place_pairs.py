@@ -18,7 +18,7 @@ class Kernel(PerThread):
             if bucket >= 0:
                 where = locate_slot(p, slot)
                 limit = p.visible[where.token] - (list_entry(p, where.row, entry) << p.block_shift)
-                sums = ptx.select(p.deterministic != 0, number, slot)
+                sums = ptx.select(p.per_entry != 0, number, slot)
                 first_row = Row(limit, where.row * p.group, slot * p.group, sums * p.group)
                 pair = p.buckets[bucket * BUCKET_WORDS + Bucket.FIRST_PAIR] + rank
                 ptx.store_if(True, ptx.address_of(p.pairs, pair * PAIR_WORDS), first_row)

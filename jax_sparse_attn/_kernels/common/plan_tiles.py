@@ -3,20 +3,26 @@
 One warp plans one tile, a run of tokens from one sequence at a time. It marks in shared memory
 which tokens want which block, over a window of block numbers; setting a bit twice is harmless, so
 repeated entries count once. A block that enough tokens want becomes a step of the run, and so does
-a block that a token sees only in part. The other pairs become strays, which therefore need no mask.
+a block that a token sees only in part, or that has holes. The other pairs become strays, which
+therefore need no mask.
 
 The order of steps (ascending) and of a token's strays (by window, then as listed) is fixed, and
 that is all that the results' rounding depends on.
 """
+
+import functools
+import operator
+from typing import Any
 
 import cutlass
 from cutlass import Boolean, Int32, Int64, cute, range_constexpr
 from cutlass.memory import SmemAllocator
 
 from ..catalog import Variant
-from ..signatures.forward import RUN_WORDS, PlanTiles
+from ..signatures.forward import HOLES_SHIFT, RUN_WORDS, PlanTiles
 from . import ptx
-from .tiles import Tile, locate_tile
+from .pages import PIECE, Chunk, is_hole
+from .tiles import Tile, find_run, locate_tile
 
 WINDOW = 512  # blocks; at 14 KB a warp, 15 warps share an SM
 NO_BLOCK = 2**31 - 1
@@ -54,9 +60,8 @@ class Kernel:
 
         begin = Int32(0)
         while begin < tile.tokens:
-            key_start = p.key_start[tile.first_query + begin]
-            end, keys = self.find_run(p, tile, visible, begin, key_start)
-            blocks = blocks_holding(p, keys)
+            end, key_start, keys = find_run(p, tile.first_query, begin, tile.tokens)
+            blocks, sequence = blocks_holding(p, keys), Chunk(key_start, keys, tile.kv_head)
             first_step = (tile.first_slot + begin) * p.top_k
             base, next_step = Int32(0), first_step
             while base < blocks:
@@ -66,7 +71,7 @@ class Kernel:
                 cute.arch.sync_warp()
                 next_base = self.mark(p, tile, wanted, visible, begin, end, base)
                 cute.arch.sync_warp()
-                next_step, left_over = self.emit_steps(p, wanted, base, span, keys, next_step)
+                next_step, left_over = self.emit_steps(p, wanted, base, span, sequence, next_step)
                 cute.arch.sync_warp()
                 if left_over:
                     for token in range(begin + lane, end, 32):
@@ -76,20 +81,6 @@ class Kernel:
             run = ptx.address_of(p.runs, (tile.first_slot + begin) * RUN_WORDS)
             ptx.store_if(lane == 0, run, [next_step - first_step, end, key_start, Int32(0)])
             begin = end
-
-    @cute.jit
-    def find_run(
-        self, p: PlanTiles, tile: Tile, visible: cute.Tensor, begin: Int32, key_start: Int32
-    ) -> tuple[Int32, Int32]:
-        """Where the sequence at token `begin` ends in the tile, and the most keys it sees."""
-        lane, end, keys = cute.arch.lane_idx(), tile.tokens, Int32(0)
-        for token in range(begin + lane, tile.tokens, 32):
-            if p.key_start[tile.first_query + token] != key_start:
-                end = cutlass.min(end, token)
-        end = cute.arch.warp_redux_sync(end, "min")
-        for token in range(begin + lane, end, 32):
-            keys = cutlass.max(keys, visible[token])
-        return end, cute.arch.warp_redux_sync(keys, "max")
 
     def mask_bit(self, p: PlanTiles, token: Int32) -> tuple[Int32, Int32, Int32]:
         """A token's crew, and its word and bit in a block's masks."""
@@ -143,14 +134,27 @@ class Kernel:
         ]
 
     @cute.jit
+    def extent(self, p: Any, block: Chunk, row: list[Int32]) -> Int32:
+        count = cutlass.min(block.count, Int32(1) << p.block_shift)
+        extent = count
+        if (p.page_shift > 0) & (functools.reduce(operator.or_, row) != 0):
+            for piece in range_constexpr(8):
+                keys = Chunk(block.first_key, count, block.kv_head).after(PIECE * piece)
+                extent |= Int32(is_hole(p, keys)) << (HOLES_SHIFT + piece)
+        return extent
+
+    @cute.jit
     def emit_steps(
-        self, p: PlanTiles, wanted: cute.Tensor, base: Int32, span: Int32, keys: Int32, step: Int32
+        self, p: PlanTiles, wanted: cute.Tensor, base: Int32, span: Int32, keys: Chunk, step: Int32
     ) -> tuple[Int32, Boolean]:
         """Write the window's steps and unmark them. Return the next step, and if marks remain."""
         lane, remaining = cute.arch.lane_idx(), Int32(0)
         for first in range(0, span, 32):
             at, inside = (first + lane) * self.columns, first + lane < span
             row = [ptx.select(inside, wanted[at + i], 0) for i in range(self.columns)]
+            block = base + first + lane
+            extent = self.extent(p, keys.after(block << p.block_shift), row)
+            row[-1] |= ptx.select(extent >> HOLES_SHIFT != 0, Int32(-1), 0)
             taken, any_taken = self.choose(p, row), Int32(0)
             for i in range_constexpr(self.mask_words):
                 wanted[at + i] = row[i] ^ taken[i]
@@ -158,9 +162,7 @@ class Kernel:
                 any_taken |= taken[i]
             voters = cute.arch.vote_ballot_sync(any_taken != 0)
             mine = step + cute.arch.popc(voters & Int32(cute.arch.lanemask_lt()))
-            block = base + first + lane
-            count = cutlass.min(keys - (block << p.block_shift), Int32(1) << p.block_shift)
-            words = [block, count, *taken]
+            words = [block, extent, *taken]
             for i in range_constexpr(0, len(words), 2):
                 address = ptx.address_of(p.steps, mine * self.tiling.step_words + i)
                 ptx.store_if(any_taken != 0, address, words[i : i + 2])

@@ -4,6 +4,7 @@ A weight is 2 ** (score * scale_log2 + bias), and the output is the weighted val
 that the sink leaves. A score's gradient is weight * (share * d_output . value - delta).
 """
 
+import cutlass
 from cutlass import Float32, Int64, cute, range_constexpr
 
 from ..signatures.backward import STATISTICS_BYTES, PrepareRows
@@ -18,10 +19,10 @@ class Kernel(PerThread):
         slot, head = ptx.divide(row, p.group)
         inside, where = slot < p.slots, locate_slot(p, slot)
         source, delta = Int64(where.row * p.group + head), Float32(0)
-        for first in range_constexpr(0, 128, 64):
-            offset, present = 2 * (source * p.head_dim + first + 8 * part), first < p.head_dim
+        for first in cutlass.range(8 * part, p.head_dim, 64, unroll=2):
+            offset = 2 * (source * p.head_dim + first)
             output, d_output = [
-                ptx.unpack(self.dtype, ptx.load_words_if(inside & present, array + offset))
+                ptx.unpack(self.dtype, ptx.load_words_if(inside, array + offset))
                 for array in (p.output, p.d_output)
             ]
             for i in range_constexpr(8):

@@ -104,9 +104,10 @@ def load(address: Int64, kind: type = Int32) -> Any:
     return asm("ld.global.nc.b32 $0, [$1];", address, outputs=[kind], pure=True)[0]
 
 
-def load_if(condition: Any, address: Int64, default: Any) -> Any:
-    """Read 32 bits, or give `default` without touching memory."""
-    text = "{ .reg .pred p; setp.ne.b32 p, $1, 0; mov.b32 $0, $3; @p ld.global.b32 $0, [$2]; }"
+def load_if(condition: Any, address: Int64, default: Any, kind: str = "b32") -> Any:
+    """Read up to 32 bits, or give `default` without touching memory."""
+    read = f"mov.b32 $0, $3; @p ld.global.{kind} $0, [$2];"
+    text = f"{{ .reg .pred p; setp.ne.b32 p, $1, 0; {read} }}"
     return asm(text, condition, address, default, outputs=[type(default)])[0]
 
 

@@ -3,11 +3,19 @@
 from typing import Any, NamedTuple
 
 import cutlass
-from cutlass import Constexpr, Int32, Int64, cute, range_constexpr
+from cutlass import Constexpr, Int32, Int64, const_expr, cute, range_constexpr
 
 from ..signatures.forward import ROUND_WORDS, AttendTiles, Tiling
 from . import ptx
-from .pipeline import SWIZZLE_CHANNELS, Ring, load_block, load_box, make_ring
+from .pipeline import (
+    SWIZZLE_CHANNELS,
+    Ring,
+    expect_bytes,
+    load_block,
+    load_box,
+    locate_parts,
+    make_ring,
+)
 from .swizzled import SwizzledTiles
 from .tiles import Run, locate_tile, read_run
 
@@ -29,10 +37,15 @@ class Feed(NamedTuple):
     def query_ring(self, crew: Int32) -> Ring:
         return make_ring(self.query_barriers.iterator + 2 * crew, 1)
 
-    def initialize(self, run_readers: int, block_readers: int, query_readers: int) -> None:
-        """Call from one thread, with the number of warps that release each ring's slots."""
+    def initialize(
+        self, run_readers: int, block_readers: int, query_readers: int, wideners: int
+    ) -> None:
+        """Call from one thread, with the number of warps that release each ring's slots.
+
+        `wideners` is the number that fill the tiles instead of TMA, from a quantized cache.
+        """
         self.run_ring.initialize(run_readers)
-        self.block_ring.initialize(block_readers)
+        self.block_ring.initialize(block_readers, 1 + wideners)
         for crew in range(self.query_barriers.shape[1]):
             self.query_ring(crew).initialize(query_readers)
 
@@ -96,38 +109,65 @@ def _announce(feed: Feed, turn: Int32, run: Run) -> None:
     feed.run_ring.publish(turn)
 
 
+def _first_step(p: AttendTiles, feed: Feed, run: Run) -> Int32:
+    return (run.first_slot + run.begin) * p.top_k * feed.steps.shape[0]
+
+
 @cute.jit
-def _load_steps(
-    p: AttendTiles, feed: Feed, run: Run, key_start: Int32, turn: Int32, shape: Constexpr
-) -> None:
+def _load_steps(p: AttendTiles, feed: Feed, run: Run, turn: Int32, tiles: Constexpr) -> None:
     """Lane i copies word i of each step, and fetches it one step ahead."""
     lane, words, ring = cute.arch.lane_idx(), feed.steps.shape[0], feed.block_ring
-    block_bytes = 2 * shape[0] * shape[1]
-    address = ptx.address_of(p.steps, (run.first_slot + run.begin) * p.top_k * words + lane)
-    word = ptx.load_if((lane < words) & (run.steps > 0), address, Int32(0))
+    at = _first_step(p, feed, run) + lane
+    word = ptx.load_if((lane < words) & (run.steps > 0), ptx.address_of(p.steps, at), Int32(0))
     for step in cutlass.range(run.steps, unroll=1):
-        address += 4 * words
-        following = ptx.load_if((lane < words) & (step + 1 < run.steps), address, Int32(0))
-        first_key = key_start + cute.arch.shuffle_sync(word, 0) * shape[0]
-        count = cute.arch.shuffle_sync(word, 1)
+        at += words
+        more = (lane < words) & (step + 1 < run.steps)
+        following = ptx.load_if(more, ptx.address_of(p.steps, at), Int32(0))
+        block, extent = [cute.arch.shuffle_sync(word, i) for i in (0, 1)]
+        parts = locate_parts(p, run.step_keys(block, extent, tiles.block_size), tiles.block_size)
         for i in range_constexpr(2):
             ring.wait_empty(turn + i)
-            if cutlass.const_expr(i == 0):
+            if const_expr(i == 0):
                 if lane < words:
                     feed.steps[lane, ring.slot(turn)] = word
-                cute.arch.sync_warp()
-            with cute.arch.elect_one():
-                full, tile = ring.full(turn + i), feed.blocks + ring.slot(turn + i) * block_bytes
-                cute.arch.mbarrier_arrive_and_expect_tx(full, block_bytes)
-                load_block(
-                    (p.key_map, p.value_map)[i], first_key, count, run.kv_head, shape, tile, full
+            if const_expr(tiles.format is None):
+                full, tile = (
+                    ring.full(turn + i),
+                    feed.blocks + ring.slot(turn + i) * tiles.block_bytes,
                 )
+                expect_bytes(full, tiles.block_bytes)
+                load_block((p.key_map, p.value_map)[i], *parts, tiles.block_shape, tile, full)
+            else:
+                ring.publish(turn + i)
         word = following
         turn += 2
 
 
 @cute.jit
-def produce_runs(p: AttendTiles, feed: Feed, crews: Constexpr, shape: Constexpr) -> None:
+def _widen_steps(
+    p: AttendTiles,
+    feed: Feed,
+    run: Run,
+    turn: Int32,
+    tiles: Constexpr,
+    warp: Int32,
+    warps: Constexpr,
+) -> None:
+    ring, words = feed.block_ring, feed.steps.shape[0]
+    for step in cutlass.range(run.steps, unroll=1):
+        address = ptx.address_of(p.steps, _first_step(p, feed, run) + step * words)
+        block, extent = map(cute.arch.make_warp_uniform, ptx.load_words_if(True, address, 2))
+        chunk = run.step_keys(block, extent, tiles.block_size)
+        for i in range_constexpr(2):
+            ring.wait_empty(turn + i)
+            tile = feed.blocks + ring.slot(turn + i) * tiles.block_bytes
+            tiles.widen_block(p, ("key", "value")[i], chunk, tile, warp, warps)
+            ring.publish(turn + i)
+        turn += 2
+
+
+@cute.jit
+def produce_runs(p: AttendTiles, feed: Feed, crews: Constexpr, tiles: Constexpr) -> None:
     """One warp's whole life. Tiles differ in cost, so blocks claim them from a counter."""
     run_turn, block_turn = Int32(0), Int32(0)
     index = p.this_round[0] + cute.arch.block_idx()[0]
@@ -135,9 +175,9 @@ def produce_runs(p: AttendTiles, feed: Feed, crews: Constexpr, shape: Constexpr)
         claimed = _claim_tile(p)
         tile, begin = locate_tile(p, index, crews), Int32(0)
         while begin < tile.tokens:
-            run, key_start = read_run(p, tile, begin)
+            run = read_run(p, tile, begin)
             _announce(feed, run_turn, run)
-            _load_steps(p, feed, run, key_start, block_turn, shape)
+            _load_steps(p, feed, run, block_turn, tiles)
             run_turn += 1
             block_turn += 2 * run.steps
             begin = run.end
@@ -147,15 +187,19 @@ def produce_runs(p: AttendTiles, feed: Feed, crews: Constexpr, shape: Constexpr)
 
 @cute.jit
 def load_queries(p: AttendTiles, feed: Feed, crews: list[Int32], tiles: Constexpr) -> None:
-    """One warp's whole life: load these crews' queries for each run."""
-    turn = Int32(0)
+    """One warp's whole life: load these crews' queries for each run, and widen quantized blocks."""
+    turn, block_turn = Int32(0), Int32(0)
     while feed.await_steps(turn) >= 0:
-        run = feed.read_run(turn)
+        run = Run(*map(cute.arch.make_warp_uniform, feed.read_run(turn)))
         feed.run_ring.release(turn)
         for c in range_constexpr(len(crews)):
             feed.query_ring(crews[c]).wait_empty(turn)
             with cute.arch.elect_one():
                 _load_crew_queries(p, feed, run, crews[c], tiles)
+        if const_expr(tiles.format is not None):
+            warps = feed.query_barriers.shape[1] // len(crews)
+            _widen_steps(p, feed, run, block_turn, tiles, crews[0], warps)
+            block_turn += 2 * run.steps
         turn += 1
 
 

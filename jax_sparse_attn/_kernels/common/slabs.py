@@ -9,11 +9,12 @@ every slot, whether or not it has a slab there.
 from typing import Any, NamedTuple
 
 import cutlass
-from cutlass import Constexpr, Int32, cute
+from cutlass import Constexpr, Int32, const_expr, cute
 
 from ..signatures.forward import ROUND_WORDS, SLAB_WORDS, AttendStrays
 from . import ptx
-from .pipeline import Ring, load_block
+from .pages import Chunk
+from .pipeline import Ring, expect_bytes, load_block, locate_parts
 
 MAX_BURST = 8  # laps; longer bursts reload fewer blocks but balance worse
 
@@ -97,9 +98,17 @@ def advance(ring: Ring, turn: Int32, slots: Int32, arrive: Constexpr) -> Int32:
 
 
 @cute.jit
-def load_blocks(p: AttendStrays, share: Share, ring: Ring, blocks: Int32, shape: Constexpr) -> None:
-    """One warp's whole life. Lane i reads slab i of a burst."""
-    lane, block_bytes = cute.arch.lane_idx(), 2 * shape[0] * shape[1]
+def load_blocks(
+    p: AttendStrays,
+    share: Share,
+    ring: Ring,
+    blocks: Int32,
+    tiles: Constexpr,
+    warp: Int32,
+    warps: Constexpr,
+) -> None:
+    """The whole life of one warp, or of several that widen. Lane i reads slab i of a burst."""
+    lane = cute.arch.lane_idx()
     lap, turn = Int32(0), Int32(0)
     while share.slab(lap) < share.end_slab:
         slab = share.slab(lap) + lane
@@ -112,13 +121,19 @@ def load_blocks(p: AttendStrays, share: Share, ring: Ring, blocks: Int32, shape:
         while starts != 0:
             source = Int32(cute.arch.bfind(starts & -starts))
             starts &= starts - 1
-            first_key = cute.arch.shuffle_sync(first_keys, source)
-            head = cute.arch.shuffle_sync(heads, source)
+            first_key = cute.arch.make_warp_uniform(cute.arch.shuffle_sync(first_keys, source))
+            head = cute.arch.make_warp_uniform(cute.arch.shuffle_sync(heads, source))
+            chunk = Chunk(first_key, Int32(tiles.block_size), head)
+            key = blocks + ring.slot(turn) * 2 * tiles.block_bytes
+            value, parts = key + tiles.block_bytes, locate_parts(p, chunk, tiles.block_size)
             ring.wait_empty(turn)
-            with cute.arch.elect_one():
-                full, key = ring.full(turn), blocks + ring.slot(turn) * 2 * block_bytes
-                cute.arch.mbarrier_arrive_and_expect_tx(full, 2 * block_bytes)
-                load_block(p.key_map, first_key, shape[0], head, shape, key, full)
-                load_block(p.value_map, first_key, shape[0], head, shape, key + block_bytes, full)
+            if const_expr(tiles.format is None):
+                expect_bytes(ring.full(turn), 2 * tiles.block_bytes)
+                load_block(p.key_map, *parts, tiles.block_shape, key, ring.full(turn))
+                load_block(p.value_map, *parts, tiles.block_shape, value, ring.full(turn))
+            else:
+                tiles.widen_block(p, "key", chunk, key, warp, warps)
+                tiles.widen_block(p, "value", chunk, value, warp, warps)
+                ring.publish(turn)
             turn += 1
         lap += Int32(1) << share.burst_shift

@@ -7,6 +7,7 @@ from cutlass import Boolean, Float32, Int32, Int64, cute
 from . import fragments, partials, ptx
 from .fragments import HALVES, Rows
 from .tiles import Run
+from .widen import Widener
 
 
 class Strip(NamedTuple):
@@ -48,12 +49,13 @@ class Strip(NamedTuple):
         offsets = [head - p.this_round[1] * slab_rows for head in heads]
         partials.merge_strays(p, rows, slots, live, offsets, dtype)
 
-    def finish(self, p: Any, run: Run, rows: Rows, dtype: Any) -> None:
+    def finish(self, p: Any, run: Run, rows: Rows, cache: Widener) -> None:
         """Write the output and the lse."""
         tokens, heads, live = self._locate(p, run)
+        scale = cache.tensor_scale(p, "value")
         query_heads = p.kv_heads * p.group
         heads = [run.kv_head * p.group + head for head in heads]
         sinks = [ptx.load(p.sinks + Int64(run.batch * query_heads + n) * 4, Float32) for n in heads]
         for half in HALVES:
             row = (run.first_query + tokens[half]) * query_heads + heads[half]
-            fragments.store_output(p, rows, half, row, sinks[half], live[half], dtype)
+            fragments.store_output(p, rows, half, row, sinks[half], live[half], cache.dtype, scale)

@@ -1,17 +1,25 @@
 """Tiles in shared memory as TMA writes them and as wgmma and tcgen05 read them."""
 
+import functools
+from collections.abc import Sequence
+from typing import Any
+
 from cutlass import AddressSpace, Int32, cute
+from cutlass.cute.nvgpu import OperandMajorMode
 
 from ..catalog import Variant
 from . import ptx
+from .pages import PIECE, Chunk
 from .pipeline import SWIZZLE_CHANNELS
+from .widen import Widener
 
 
 def swizzled_tile(
     dtype: type, address: Int32, rows: int, columns: int, panel_rows: int | None = None
 ) -> cute.Tensor:
     """[rows, columns], in panels of 64 columns. Give `panel_rows` for part of a taller tile."""
-    shape = ((8, rows // 8), (SWIZZLE_CHANNELS, columns // SWIZZLE_CHANNELS))
+    width = min(columns, SWIZZLE_CHANNELS)
+    shape = ((8, rows // 8), (width, columns // width))
     panel = SWIZZLE_CHANNELS * (panel_rows or rows)
     layout = cute.make_layout(shape, stride=((SWIZZLE_CHANNELS, 8 * SWIZZLE_CHANNELS), (1, panel)))
     pointer = cute.make_ptr(dtype, address, AddressSpace.smem, assumed_align=1024)
@@ -22,18 +30,31 @@ def transposed(tile: cute.Tensor) -> cute.Tensor:
     return cute.make_tensor(tile.iterator, cute.select(tile.layout, [1, 0]))
 
 
+def major_mode(tile: cute.Tensor) -> OperandMajorMode:
+    along_depth = cute.coalesce(tile.layout, target_profile=(1, 1)).stride[1]
+    return OperandMajorMode.K if cute.flatten_to_tuple(along_depth)[0] == 1 else OperandMajorMode.MN
+
+
+def store_strip(tile: Int32, first_row: Int32, words: Sequence[Int32]) -> None:
+    """Write a left operand of at most 64 columns to a tile's first panel."""
+    lane = ptx.fresh("laneid")
+    for k in range(0, len(words), 4):
+        offset = chunk_offset(0, first_row + (lane & 15), k // 2 + (lane >> 4))
+        ptx.store_matrices(tile + offset, words[k : k + 4])
+
+
 def chunk_offset(panel_rows: int, row: Int32, chunk: Int32) -> Int32:
     """Where a row's 16-byte chunk lies in a tile."""
     return (chunk >> 3) * (128 * panel_rows) + 128 * row + 16 * ((chunk ^ row) & 7)
 
 
-class SwizzledTiles(ptx.Static):
+class SwizzledTiles(Widener):
     """A variant's tiles, which are [rows, H]."""
 
     def __init__(self, variant: Variant) -> None:
-        assert variant.family and variant.dtype and variant.head_dim and variant.block_size
-        self.dtype, self.rows = ptx.DTYPES[variant.dtype], variant.family.tiling.rows
-        self.head_dim, self.block_size = variant.head_dim, variant.block_size
+        super().__init__(variant)
+        assert variant.family
+        self.rows, self.block_size = variant.family.tiling.rows, variant.block_size or 128
         self.block_shape = (self.block_size, self.head_dim)
         self.block_bytes = 2 * self.block_size * self.head_dim
         self.query_bytes = 2 * self.rows * self.head_dim
@@ -43,3 +64,14 @@ class SwizzledTiles(ptx.Static):
 
     def transposed_block(self, address: Int32) -> cute.Tensor:
         return transposed(self.tile(address, self.block_size))
+
+    def widen_block(
+        self, p: Any, name: str, chunk: Chunk, tile: Int32, warp: Int32, warps: int
+    ) -> None:
+        """One of some warps does its share of filling a tile from a quantized cache."""
+        place = functools.partial(chunk_offset, self.block_size)
+        batch = {3: 2, 4: 1}.get(
+            warps, 4
+        )  # where there are many such warps, they have few registers
+        self.fill(p, name, chunk, (warp, self.block_size // PIECE, warps), place, tile, batch)
+        ptx.fence_async_proxy()

@@ -3,9 +3,10 @@
 from typing import Any, NamedTuple
 
 import cutlass
-from cutlass import Int32
+from cutlass import Int32, cute
 
 from ..signatures.forward import RUN_WORDS
+from .pages import Chunk
 from .ptx import divide
 
 
@@ -39,10 +40,31 @@ class Run(NamedTuple):
     kv_head: Int32
     first_query: Int32  # of the tile
     first_slot: Int32  # of the tile
+    key_start: Int32
+
+    def step_keys(self, block: Int32, extent: Int32, block_size: int) -> Chunk:
+        return Chunk(self.key_start + block * block_size, extent & 0xFFFF, self.kv_head)
 
 
-def read_run(p: Any, tile: Tile, begin: Int32) -> tuple[Run, Int32]:
-    """The run that starts at a tile's token `begin`, and its sequence's first key."""
+def read_run(p: Any, tile: Tile, begin: Int32) -> Run:
+    """The run that starts at a tile's token `begin`."""
     steps, end, key_start = (p.runs[(tile.first_slot + begin) * RUN_WORDS + i] for i in range(3))
-    run = Run(steps, begin, end, tile.batch, tile.kv_head, tile.first_query, tile.first_slot)
-    return run, key_start
+    where = tile.batch, tile.kv_head, tile.first_query, tile.first_slot
+    return Run(steps, begin, end, *where, key_start)
+
+
+@cute.jit
+def find_run(p: Any, first: Int32, begin: Int32, last: Int32) -> tuple[Int32, Int32, Int32]:
+    """Where the sequence at token `begin` ends, at most `last`; its start; the most keys it sees.
+
+    Tokens count from `first`. Call from a whole warp.
+    """
+    lane, end, keys = cute.arch.lane_idx(), last, Int32(0)
+    key_start = cute.arch.make_warp_uniform(p.key_start[first + begin])
+    for token in cutlass.range(begin + lane, last, 32, unroll=1):
+        if p.key_start[first + token] != key_start:
+            end = cutlass.min(end, token)
+    end = cute.arch.warp_redux_sync(end, "min")
+    for token in cutlass.range(begin + lane, end, 32, unroll=1):
+        keys = cutlass.max(keys, p.visible[first + token])
+    return end, key_start, cute.arch.warp_redux_sync(keys, "max")

@@ -11,11 +11,10 @@ from cutlass import Int32, Uint8, cute, range_constexpr
 from cutlass.memory import SmemAllocator
 
 from ..catalog import Variant, capability
-from ..common import fragments, gather, gradients, items, ptx
-from ..common.gather import Chunk
+from ..common import fragments, gather, gradients, items, mma, ptx
 from ..common.gradients import COLUMN_BYTES, Columns
 from ..common.items import ITEM_BYTES, Item, Row
-from . import mma
+from ..common.pages import Chunk
 
 ROWS = 32
 _KEY, _VALUE, _QUERY, _D_OUTPUT, _D_SCORES = range(5)  # the tiles in shared memory
@@ -48,10 +47,7 @@ class Kernel(ptx.Static):
         warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
         segment, pairs = Int32(0), Int32(1)
         while pairs > 0:
-            if cute.arch.thread_idx()[0] == 0:
-                segment = items.claim(p, segment, base + self.item_at)
-            cute.arch.sync_threads()
-            item = items.read_item(base + self.item_at)
+            item, segment = items.claim_together(p, segment, base + self.item_at)
             pairs = item.pairs
             if pairs > 0:
                 self.walk(p, base, warp, item)
@@ -64,7 +60,8 @@ class Kernel(ptx.Static):
         )
         for i in range_constexpr(2):
             tile = self.tile(base, _KEY + i).address
-            gather.copy_block((p.key, p.value)[i], p.kv_heads, chunk, shape, self.threads, tile)
+            place = gather.padded(self.head_dim)
+            gather.copy_block(p, (p.key, p.value)[i], chunk, shape, self.threads, place, tile)
         row = (warp & 1) * 16 + (cute.arch.lane_idx() & 15)
         self.gather(p, base, warp, items.move_to_row(p, items.read_pair(p, item, row), row))
         d_key, d_value = [fragments.zeros(self.head_dim) for _ in range(2)]
@@ -97,15 +94,13 @@ class Kernel(ptx.Static):
     ) -> None:
         key, value, query, d_output, stored = (self.tile(base, i) for i in range(5))
         scores, d_weights = fragments.accumulator(ROWS), fragments.accumulator(ROWS)
-        columns, lane = base + self.columns_at, cute.arch.lane_idx()
+        columns = base + self.columns_at
         mma.tile_times_transposed(scores, key.at(16 * warp), query, self.head_dim)
         gradients.recompute_weights(p, scores, columns, 16 * warp)
         weights = fragments.round_weights(scores, self.dtype)
         mma.tile_times_transposed(d_weights, value.at(16 * warp), d_output, self.head_dim)
         weights, d_scores = gradients.product_operands(p, weights, d_weights, columns, self.dtype)
-        mine = stored.at(16 * warp + (lane >> 2), 2 * (lane & 3))
-        for i, word in enumerate(d_scores):
-            ptx.store_shared(mine.at(i % 2 * 8, i // 2 * 8).address, [word])
+        stored.at(16 * warp).store(d_scores)
         mma.add_product(d_value, weights, d_output)
         mma.add_product(d_key, d_scores, query)
 

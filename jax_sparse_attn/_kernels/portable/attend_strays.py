@@ -11,7 +11,7 @@ from cutlass import Int32, cute
 
 from ..common import fragments, partials
 from ..common.fragments import HALVES
-from ..common.gather import Chunk
+from ..common.pages import Chunk
 from ..common.slabs import read_slab
 from ..signatures.forward import ROUND_WORDS, SLAB_WORDS
 from .products import CHUNK, ROWS, Products, uniform
@@ -20,6 +20,7 @@ from .products import CHUNK, ROWS, Products, uniform
 class Kernel(Products):
     @cute.jit
     def run(self, p: Any) -> None:
+        p = self.rescaled(p)
         tiles, lane = self.allocate(), cute.arch.lane_idx()
         first_row = self.warp() * 16
         first, end = uniform(p.this_round[1]), uniform(p.this_round[ROUND_WORDS + 1])
@@ -33,7 +34,9 @@ class Kernel(Products):
             for done in cutlass.range(0, self.block_size, CHUNK, unroll=1):
                 chunk = Chunk(first_key + done, Int32(CHUNK), kv_head)
                 after = Chunk(chunk.first_key + CHUNK, self.block_size - CHUNK - done, kv_head)
-                self.attend(p, tiles, rows, query, (chunk, after), live, [Int32(CHUNK)] * 2)
+                self.attend(
+                    p, tiles, rows, query, (chunk, after), live, [Int32(CHUNK)] * 2, Int32(0)
+                )
             results = [fragments.normalizer(rows.peak[h], rows.total[h]) for h in HALVES]
             row = (slab - first) * ROWS + first_row
             partials.store_partials(p, rows.sums, results, row, live, self.dtype)

@@ -11,36 +11,34 @@ from cutlass import Int32, cute
 
 from ..common import fragments, ptx
 from ..common.fragments import HALVES, Rows
-from ..common.gather import Chunk
+from ..common.pages import PIECE, Chunk
 from ..common.strips import Strip
 from ..common.tiles import Run, locate_tile, read_run
-from ..signatures.forward import ROUND_WORDS
+from ..signatures.forward import HOLES_SHIFT, ROUND_WORDS
 from .products import CHUNK, ROWS, Products, uniform
 
-STEP_WORDS = 4  # the block, its keys to load, and the crew's mask
+STEP_WORDS = 4  # the block, its extent, and the crew's mask
 
 
 class Kernel(Products):
     @cute.jit
     def run(self, p: Any) -> None:
+        p = self.rescaled(p)
         tiles, strip = self.allocate(), Strip(Int32(0), self.warp() * 16)
         first, end = uniform(p.this_round[0]), uniform(p.this_round[ROUND_WORDS])
         for index in range(first + cute.arch.block_idx()[0], end, cute.arch.grid_dim()[0]):
             tile, begin = locate_tile(p, index, 1), Int32(0)
             while begin < tile.tokens:
-                run, key_start = read_run(p, tile, begin)
-                run, key_start = Run(*map(uniform, run)), uniform(key_start)
+                run = Run(*map(uniform, read_run(p, tile, begin)))
                 rows = fragments.empty_rows(self.head_dim)
                 if run.steps > 0:
-                    self.walk(p, tiles, strip, run, key_start, rows)
+                    self.walk(p, tiles, strip, run, rows)
                 strip.merge(p, run, rows, ROWS, self.dtype)
-                strip.finish(p, run, rows, self.dtype)
+                strip.finish(p, run, rows, self)
                 begin = run.end
 
     @cute.jit
-    def walk(
-        self, p: Any, tiles: Int32, strip: Strip, run: Run, key_start: Int32, rows: Rows
-    ) -> None:
+    def walk(self, p: Any, tiles: Int32, strip: Strip, run: Run, rows: Rows) -> None:
         lane, visible = cute.arch.lane_idx(), strip.visible(p, run)
         # Lane i holds word i of a step; a step past the last has no keys.
         address = ptx.address_of(
@@ -50,22 +48,22 @@ class Kernel(Products):
         token, head = ptx.divide(strip.first_row + (lane & 15), p.group)
         row = ((run.first_query + token) * p.kv_heads + run.kv_head) * p.group + head
         sources = ptx.select(token < run.end, row, -1)
-        query = self.begin(p, tiles, sources, self.first_chunk(run, key_start, word))
+        query = self.begin(p, tiles, sources, self.first_chunk(run, word))
         for step in cutlass.range(run.steps, unroll=1):
             address += 4 * STEP_WORDS
             following = ptx.load_if((lane < STEP_WORDS) & (step + 1 < run.steps), address, Int32(0))
             wanted = strip.wanted(p, *[cute.arch.shuffle_sync(word, i) for i in (2, 3)])
-            block = self.first_chunk(run, key_start, word)
+            block = self.first_chunk(run, word)
             for done in cutlass.range(0, block.count, CHUNK, unroll=1):
-                chunk = Chunk(block.first_key + done, block.count - done, run.kv_head)
-                after = Chunk(chunk.first_key + CHUNK, chunk.count - CHUNK, run.kv_head)
+                chunk, after = block.after(done), block.after(done + CHUNK)
                 if after.count <= 0:
-                    after = self.first_chunk(run, key_start, following)
-                limits = [keys - (chunk.first_key - key_start) for keys in visible]
+                    after = self.first_chunk(run, following)
+                limits = [keys - (chunk.first_key - run.key_start) for keys in visible]
                 seen = [wanted[half] & (limits[half] > 0) for half in HALVES]
-                self.attend(p, tiles, rows, query, (chunk, after), seen, limits)
+                holes = cute.arch.shuffle_sync(word, 1) >> (HOLES_SHIFT + done // PIECE) & 15
+                self.attend(p, tiles, rows, query, (chunk, after), seen, limits, holes)
             word = following
 
-    def first_chunk(self, run: Run, key_start: Int32, word: Int32) -> Chunk:
-        block, count = (cute.arch.shuffle_sync(word, i) for i in (0, 1))
-        return Chunk(key_start + block * self.block_size, count, run.kv_head)
+    def first_chunk(self, run: Run, word: Int32) -> Chunk:
+        block, extent = (cute.arch.shuffle_sync(word, i) for i in (0, 1))
+        return run.step_keys(block, extent, self.block_size)

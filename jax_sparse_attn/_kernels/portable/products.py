@@ -8,29 +8,28 @@ several blocks share an SM and hide each other's waits.
 from collections.abc import Sequence
 from typing import Any
 
-from cutlass import Boolean, Int32, Int64, Uint8, cute
+from cutlass import Boolean, Int32, Uint8, cute
 from cutlass.memory import SmemAllocator
 
 from ..catalog import Variant
-from ..common import fragments, gather, ptx
+from ..common import fragments, gather, mma, ptx
 from ..common.fragments import Rows
-from ..common.gather import Chunk
-from . import mma
+from ..common.pages import PIECE, Chunk
+from ..common.widen import Widener
 
 CHUNK = 64  # keys
 ROWS = 64
 uniform = cute.arch.make_warp_uniform  # lets a value live in the warp's uniform registers
 
 
-class Products(ptx.Static):
-    """The base of both portable kernels."""
+class Products(Widener):
+    """The base of the kernels that walk chunks of keys."""
 
     threads = 128
 
     def __init__(self, variant: Variant) -> None:
-        assert variant.dtype and variant.head_dim and variant.block_size
-        self.dtype = ptx.DTYPES[variant.dtype]
-        self.head_dim, self.block_size = variant.head_dim, variant.block_size
+        super().__init__(variant)
+        self.block_size = variant.block_size or 128
         self.row_bytes = gather.padded_row_bytes(self.head_dim)
         self.tile_bytes = CHUNK * self.row_bytes
         self.shared_bytes = 2 * self.tile_bytes
@@ -44,15 +43,20 @@ class Products(ptx.Static):
     def warp(self) -> Int32:
         return uniform(cute.arch.warp_idx())
 
-    def _load(self, p: Any, source: Int64, chunk: Chunk, tile: Int32) -> None:
-        gather.copy_block(source, p.kv_heads, chunk, (CHUNK, self.head_dim), self.threads, tile)
+    def load_chunk(self, p: Any, name: str, chunk: Chunk, tile: Int32) -> None:
+        """Start filling a tile with keys or values. Widening, unlike copying, is done at once."""
+        place, shape = gather.padded(self.head_dim), (CHUNK, self.head_dim)
+        if self.format is None:
+            gather.copy_block(p, getattr(p, name), chunk, shape, self.threads, place, tile)
+        else:
+            self.fill(p, name, chunk, (self.warp(), CHUNK // PIECE, 4), place, tile)
 
     def begin(self, p: Any, tiles: Int32, sources: Int32, first: Chunk) -> list[Int32]:
         """Load the first keys and the queries, whose rows lanes 0 to 15 name, and return those."""
         strip = tiles + self.tile_bytes + self.warp() * 16 * self.row_bytes
         cute.arch.sync_threads()  # the previous values have been read
         gather.gather_strip(p.query, sources, self.head_dim, strip)
-        self._load(p, p.key, first, tiles)
+        self.load_chunk(p, "key", first, tiles)
         return gather.read_strip(self.head_dim, strip)
 
     @cute.jit
@@ -65,21 +69,22 @@ class Products(ptx.Static):
         chunks: tuple[Chunk, Chunk],
         wanted: Sequence[Boolean],
         limits: Sequence[Int32],
+        holes: Int32,
     ) -> None:
         """Attend to the first chunk, whose keys are on their way, and request the second's keys."""
         busy = cute.arch.vote_any_sync(wanted[0] | wanted[1])
         scores = fragments.zeros(CHUNK)
         cute.arch.cp_async_wait_group(0)
         cute.arch.sync_threads()
-        self._load(p, p.value, chunks[0], tiles + self.tile_bytes)
+        self.load_chunk(p, "value", chunks[0], tiles + self.tile_bytes)
         if busy:
             mma.add_transposed(scores, query, mma.Tile(tiles, self.row_bytes, self.dtype))
         cute.arch.cp_async_wait_group(0)
         cute.arch.sync_threads()
         if chunks[1].count > 0:
-            self._load(p, p.key, chunks[1], tiles)
+            self.load_chunk(p, "key", chunks[1], tiles)
         if busy:
-            fragments.softmax_step(rows, scores, wanted, limits, p.scale_log2)
+            fragments.softmax_step(rows, scores, wanted, limits, holes, p.scale_log2)
             weights = fragments.round_weights(scores, self.dtype)
             values = mma.Tile(tiles + self.tile_bytes, self.row_bytes, self.dtype)
             mma.add_product(rows.sums, weights, values)

@@ -5,6 +5,7 @@ tuple holding device values. docs/architecture.md explains the terms.
 """
 
 import functools
+from collections.abc import Mapping
 from typing import Annotated, Any, NamedTuple, get_type_hints
 
 Int = Annotated[Any, "int"]  # 32 bits
@@ -14,6 +15,7 @@ Address = Annotated[Any, "address"]  # a buffer that the kernel addresses in byt
 Table = Annotated[Any, "table"]  # fewer than 2**31 int32 values, indexed like a list
 TensorMap = Annotated[Any, "tensor_map"]  # a TMA descriptor
 
+PIECE = 16  # keys in the smallest page
 PARAMETER_BYTES = {"int": 4, "long": 8, "float": 4, "address": 8, "table": 8, "tensor_map": 128}
 
 
@@ -24,10 +26,33 @@ def parameter_kinds(signature: type) -> dict[str, str]:
     return {name: hint.__metadata__[0] for name, hint in hints.items()}
 
 
+def make_signature(name: str, kinds: Mapping[str, str]) -> Any:
+    return NamedTuple(name, [(field, Annotated[Any, kind]) for field, kind in kinds.items()])
+
+
 def without_tma(signature: type) -> type:
     """The same parameters, with a plain address in place of each tensor map."""
-    fields = [
-        (name.removesuffix("_map"), Address if kind == "tensor_map" else Annotated[Any, kind])
+    kinds = {
+        name.removesuffix("_map"): "address" if kind == "tensor_map" else kind
         for name, kind in parameter_kinds(signature).items()
-    ]
-    return NamedTuple(signature.__name__, fields)  # type: ignore[return-value]
+    }
+    return make_signature(signature.__name__, kinds)
+
+
+class Cache(NamedTuple):
+    """Keys and values, flat or paged, in any format. Those that a format lacks are not read."""
+
+    key: Address  # [rows, K, H]
+    value: Address
+    key_block_scales: Address  # e4m3 [rows, K, H / 16]
+    value_block_scales: Address
+    key_scale: Address  # one float32
+    value_scale: Address
+    page_table: Table  # a page for each page_size keys, as the kernels number them
+    page_shift: Int  # log2(page_size); 0 for flat keys
+    pages: Int  # in the pool; for flat keys, their rows
+
+
+def reads_cache(signature: type) -> Any:
+    """Add the parameters of `Cache`."""
+    return make_signature(signature.__name__, parameter_kinds(signature) | parameter_kinds(Cache))

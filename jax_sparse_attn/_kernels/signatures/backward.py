@@ -83,7 +83,8 @@ class PlacePairs(NamedTuple):
     group: Int
     top_k: Int
     block_shift: Int
-    deterministic: Int  # if so, each entry has query sums of its own
+    per_entry: Int  # if so, each entry has query sums of its own
+    deterministic: Int
 
 
 class OrderPairs(NamedTuple):

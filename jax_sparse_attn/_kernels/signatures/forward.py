@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from . import Address, Float, Int, Long, Table, TensorMap
+from . import Address, Float, Int, Long, Table, TensorMap, reads_cache
 
 
 class Tiling(NamedTuple):
@@ -18,15 +18,17 @@ class Tiling(NamedTuple):
 
     @property
     def step_words(self) -> int:
-        """Words in a step: the block, how many of its keys to load, and each crew's mask."""
+        """Words in a step: the block, its extent, and each crew's mask."""
         return 2 + self.crews * self.mask_words
 
 
+HOLES_SHIFT = 16  # an extent is the keys to load, plus the holes among them shifted by this
 RUN_WORDS = 4  # steps, the token after the run, the sequence's first key, unused
 SLAB_WORDS = 4  # first key, key-value head, pairs, whether it is its bucket's first slab
 ROUND_WORDS = 2  # first tile, first slab
 
 
+@reads_cache
 class PlanTiles(NamedTuple):
     """Splits each tile's lists into steps and strays."""
 
@@ -96,6 +98,7 @@ class PlanSlabs(NamedTuple):
     segment_tiles: Int
 
 
+@reads_cache
 class AttendStrays(NamedTuple):
     """Writes one partial result for each stray of a round."""
 
@@ -114,6 +117,7 @@ class AttendStrays(NamedTuple):
     scale_log2: Float  # scale * log2(e), positive
 
 
+@reads_cache
 class AttendTiles(NamedTuple):
     """Walks the steps of a round's tiles, merges their strays in, and writes the results."""
 

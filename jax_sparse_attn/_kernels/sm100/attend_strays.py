@@ -7,7 +7,7 @@ runs, the tensor core works for the other.
                  cp.async, a lap ahead, then does their softmax and writes their partial results.
     warps 8, 9   issue one crew's products each
     warp 10      loads keys and values
-    warp 11      owns the tensor memory
+    warp 11      owns the tensor memory; from a quantized cache, both widen the keys and values
 
     ring       guards                        full after        empty after
     ring       a slot of keys and values     its TMA loads     both issuers' products
@@ -42,6 +42,7 @@ class Kernel:
     def __init__(self, variant: Variant) -> None:
         self.products = products = Products(variant)
         self.slots = slots = slabs.slot_count(products.block_bytes)
+        self.loaders = 2 if products.format else 1  # warps
         tile_bytes = slots * 2 * products.block_bytes + CREWS * products.query_bytes
 
         @cute.struct
@@ -61,7 +62,7 @@ class Kernel:
         ring = make_ring(shared.ring.data_ptr(), self.slots)
         allocation = shared.tensor_memory.get_tensor(cute.make_layout(1))
         if cute.arch.thread_idx()[0] == 0:
-            ring.initialize(CREWS)
+            ring.initialize(CREWS, self.loaders)
             for i in range_constexpr(CREWS):
                 make_ring(handoffs + 2 * i, 1).initialize(4)
         cute.arch.mbarrier_init_fence()
@@ -77,15 +78,17 @@ class Kernel:
         )
         if warp < ISSUER:
             cute.arch.setmaxregister_increase(CONSUMER_REGISTERS)
-            self.attend(p, slabs.make_share(p, CREWS), handoff, address, query, warp)
+            self.attend(
+                self.products.rescaled(p), slabs.make_share(p, CREWS), handoff, address, query, warp
+            )
             tmem.sync_threads()
         else:
             cute.arch.setmaxregister_decrease(PRODUCER_REGISTERS)
             share = slabs.make_share(p, CREWS)
             if warp < BLOCK_LOADER:
                 self.issue(p, share, ring, blocks, handoff, address, query, crew)
-            elif warp == BLOCK_LOADER:
-                slabs.load_blocks(p, share, ring, blocks, self.products.block_shape)
+            elif warp < BLOCK_LOADER + self.loaders:
+                slabs.load_blocks(p, share, ring, blocks, self.products, warp & 1, self.loaders)
             tmem.sync_threads()
             if warp == OWNER:
                 tmem.free(base)

@@ -7,7 +7,7 @@ core works for the other.
                  of a run the merge and the output
     warps 8, 9   issue one crew's products each, and skip the steps that it does not want
     warp 10      claims tiles, announces their runs and loads keys and values (common/runs.py)
-    warp 11      loads queries, and owns the tensor memory
+    warp 11      loads queries, widens the blocks of a quantized cache, and owns the tensor memory
 
     ring         guards                            full after            empty after
     run_ring     the description of a run          warp 10               the other 11 warps
@@ -33,7 +33,7 @@ from ..common.pipeline import Ring, make_ring
 from ..common.runs import Feed
 from ..common.strips import Strip
 from ..common.tiles import Run
-from ..signatures.forward import AttendTiles
+from ..signatures.forward import HOLES_SHIFT, AttendTiles
 from . import tensor_memory as tmem
 from .products import CONSUMER_REGISTERS, PRODUCER_REGISTERS, Products
 from .tensor_memory import STRIPS, TensorRows
@@ -49,7 +49,7 @@ class Crew(NamedTuple):
     number: Int32
     address: Int32  # in tensor memory
     handoff: Ring
-    message: cute.Tensor  # the crew's mask, then the block
+    message: cute.Tensor  # the crew's mask, the block and its extent
 
 
 class Kernel:
@@ -60,12 +60,13 @@ class Kernel:
         assert variant.family
         self.products = Products(variant)
         self.layout = runs.FeedLayout(variant.family.tiling, self.products)
+        self.wideners = 1 if variant.cache else 0
 
         @cute.struct
         class Shared:
             feed: self.layout.storage  # type: ignore[name-defined]
             handoffs: cute.struct.MemRange[Int64, 2 * CREWS]
-            messages: cute.struct.MemRange[Int32, (MASK_WORDS + 1) * CREWS]
+            messages: cute.struct.MemRange[Int32, (MASK_WORDS + 2) * CREWS]
             tensor_memory: cute.struct.MemRange[Int32, 1]
 
         self.shared, self.shared_bytes = Shared, ptx.struct_bytes(Shared)
@@ -75,10 +76,10 @@ class Kernel:
         warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
         shared = SmemAllocator().allocate(self.shared)
         feed, handoffs = self.layout.open(shared.feed), shared.handoffs.data_ptr()
-        messages = shared.messages.get_tensor(cute.make_layout((MASK_WORDS + 1, CREWS)))
+        messages = shared.messages.get_tensor(cute.make_layout((MASK_WORDS + 2, CREWS)))
         allocation = shared.tensor_memory.get_tensor(cute.make_layout(1))
         if cute.arch.thread_idx()[0] == 0:
-            feed.initialize(run_readers=11, block_readers=CREWS, query_readers=1)
+            feed.initialize(11, CREWS, 1, self.wideners)
             for i in range_constexpr(CREWS):
                 make_ring(handoffs + 2 * i, 1).initialize(consumers=4, producers=2)
         cute.arch.mbarrier_init_fence()
@@ -92,14 +93,14 @@ class Kernel:
         crew = Crew(number, address, handoff, messages[None, number])
         if warp < ISSUER:
             cute.arch.setmaxregister_increase(CONSUMER_REGISTERS)
-            self.attend(p, feed, crew, (warp & 3) * 32)
+            self.attend(self.products.rescaled(p), feed, crew, (warp & 3) * 32)
             tmem.sync_threads()
         else:
             cute.arch.setmaxregister_decrease(PRODUCER_REGISTERS)
             if warp < RUN_LOADER:
                 self.issue(feed, crew)
             elif warp == RUN_LOADER:
-                runs.produce_runs(p, feed, CREWS, self.products.block_shape)
+                runs.produce_runs(p, feed, CREWS, self.products)
             else:
                 runs.load_queries(p, feed, [Int32(i) for i in range(CREWS)], self.products)
             tmem.sync_threads()
@@ -120,7 +121,7 @@ class Kernel:
             first = sent
             for step in cutlass.range(steps, unroll=1):
                 ring.wait_full(block_turn)
-                at = ptx.select(lane < MASK_WORDS, 2 + MASK_WORDS * crew.number + lane, 0)
+                at = ptx.select(lane < MASK_WORDS, 2 + MASK_WORDS * crew.number + lane, lane & 1)
                 word = feed.steps[at, ring.slot(block_turn)]
                 taken = cute.arch.vote_any_sync((lane < MASK_WORDS) & (word != 0))
                 if taken:
@@ -150,7 +151,7 @@ class Kernel:
     @cute.jit
     def send(self, crew: Crew, word: Int32) -> None:
         """Lane i gives word i of the message. It arrives with the products issued so far."""
-        if cute.arch.lane_idx() <= MASK_WORDS:
+        if cute.arch.lane_idx() < MASK_WORDS + 2:
             crew.message[cute.arch.lane_idx()] = word
         crew.handoff.publish(0)
         tmem.commit(crew.handoff.full(0))
@@ -199,10 +200,11 @@ class Kernel:
         # Only at G = 1 has a crew more than 64 tokens, and then a token is a row.
         pair = ptx.select((p.group == 1) & (strips[0].first_row >= 64), Int32(2), 0)
         low, high, block = crew.message[pair], crew.message[pair + 1], crew.message[MASK_WORDS]
+        holes = crew.message[MASK_WORDS + 1] >> HOLES_SHIFT
         for i in STRIPS:
             limits = [keys - block * size for keys in visible[i]]
             wanted = strips[i].wanted(p, low, high)
-            fragments.softmax_step(rows[i], scores[i], wanted, limits, p.scale_log2)
+            fragments.softmax_step(rows[i], scores[i], wanted, limits, holes, p.scale_log2)
             tmem.store_weights(addresses[i], scores[i], self.products.dtype)
         tmem.await_stores()
 
@@ -213,4 +215,4 @@ class Kernel:
             sums.store(tmem.load([rows.sums], self.products.head_dim)[0].load())
         merged = fragments.Rows(sums, rows.peak, rows.total)
         strip.merge(p, run, merged, self.products.rows, self.products.dtype)
-        strip.finish(p, run, merged, self.products.dtype)
+        strip.finish(p, run, merged, self.products)

@@ -3,57 +3,51 @@
 from cutlass import AddressSpace, Boolean, Float32, Int32, cute
 from cutlass.cute.nvgpu import OperandMajorMode, tcgen05
 
-from ..common.swizzled import SwizzledTiles
+from ..common.swizzled import SwizzledTiles, major_mode
 from .tensor_memory import SUMS
 
 # 168 registers a thread at launch: two warpgroups that compute, and one that loads and issues.
 CONSUMER_REGISTERS, PRODUCER_REGISTERS = 216, 72
 
 
+def multiply(
+    result: Int32, a: cute.Tensor | Int32, b: cute.Tensor, rows: int, accumulate: Boolean | bool
+) -> None:
+    """`result` (+)= a @ b.T. `a` is a tile, or an address in tensor memory like `result`."""
+    in_shared = isinstance(a, cute.Tensor)
+    columns, depth = cute.size(b, mode=[0]), cute.size(b, mode=[1])
+    source = tcgen05.OperandSource.SMEM if in_shared else tcgen05.OperandSource.TMEM
+    shape, group = (rows, columns, 16), tcgen05.CtaGroup.ONE
+    mma = cute.make_tiled_mma(
+        tcgen05.MmaF16BF16Op(
+            b.element_type, Float32, shape, group, source, OperandMajorMode.K, major_mode(b)
+        )
+    )
+
+    def in_tensor_memory(address: Int32, like: cute.Tensor) -> cute.Tensor:
+        pointer = cute.make_ptr(Float32, address, AddressSpace.tmem, assumed_align=16)
+        return cute.make_tensor(cute.recast_ptr(pointer, dtype=like.element_type), like.layout)
+
+    if in_shared:
+        left = mma.make_fragment_A(mma.get_slice(0).partition_A(a))
+    else:
+        left = in_tensor_memory(a, mma.make_fragment_A(mma.partition_shape_A((rows, depth))))
+    right = mma.make_fragment_B(mma.get_slice(0).partition_B(b))
+    sums = in_tensor_memory(result, mma.make_fragment_C(mma.partition_shape_C(shape[:2])))
+    for k in range(depth // 16):
+        mma.set(tcgen05.Field.ACCUMULATE, True if k else accumulate)
+        cute.gemm(mma, sums, left[None, None, k], right[None, None, k], sums)
+
+
 class Products(SwizzledTiles):
     """Products are asynchronous, and run in the order in which one warp issued them."""
-
-    def _multiply(
-        self,
-        result: Int32,
-        a: cute.Tensor | Int32,
-        b: cute.Tensor,
-        b_major: OperandMajorMode,
-        accumulate: Boolean | bool,
-    ) -> None:
-        """`result` (+)= a @ b.T. `a` is a tile, or an address in tensor memory like `result`."""
-        in_shared = isinstance(a, cute.Tensor)
-        columns, depth = cute.size(b, mode=[0]), cute.size(b, mode=[1])
-        source = tcgen05.OperandSource.SMEM if in_shared else tcgen05.OperandSource.TMEM
-        shape, group = (self.rows, columns, 16), tcgen05.CtaGroup.ONE
-        mma = cute.make_tiled_mma(
-            tcgen05.MmaF16BF16Op(
-                self.dtype, Float32, shape, group, source, OperandMajorMode.K, b_major
-            )
-        )
-
-        def in_tensor_memory(address: Int32, like: cute.Tensor) -> cute.Tensor:
-            pointer = cute.make_ptr(Float32, address, AddressSpace.tmem, assumed_align=16)
-            return cute.make_tensor(cute.recast_ptr(pointer, dtype=like.element_type), like.layout)
-
-        if in_shared:
-            left = mma.make_fragment_A(mma.get_slice(0).partition_A(a))
-        else:
-            left = in_tensor_memory(
-                a, mma.make_fragment_A(mma.partition_shape_A((self.rows, depth)))
-            )
-        right = mma.make_fragment_B(mma.get_slice(0).partition_B(b))
-        sums = in_tensor_memory(result, mma.make_fragment_C(mma.partition_shape_C(shape[:2])))
-        for k in range(depth // 16):
-            mma.set(tcgen05.Field.ACCUMULATE, True if k else accumulate)
-            cute.gemm(mma, sums, left[None, None, k], right[None, None, k], sums)
 
     def scores(self, crew_address: Int32, query: Int32, key: Int32) -> None:
         """Q @ K.T."""
         a, b = self.tile(query, self.rows), self.tile(key, self.block_size)
-        self._multiply(crew_address, a, b, OperandMajorMode.K, False)
+        multiply(crew_address, a, b, self.rows, False)
 
     def weigh_values(self, crew_address: Int32, value: Int32, accumulate: Boolean | bool) -> None:
         """The sums (+)= P @ V, with P where the scores were."""
         b = self.transposed_block(value)
-        self._multiply(crew_address + SUMS, crew_address, b, OperandMajorMode.MN, accumulate)
+        multiply(crew_address + SUMS, crew_address, b, self.rows, accumulate)

@@ -98,6 +98,12 @@ def await_stores() -> None:
     ptx.asm("tcgen05.wait::st.sync.aligned;")
 
 
+def rescale(address: Int32, columns: int, factors: Sequence[Float32]) -> None:
+    for first in range(0, columns, 32):  # few registers are free
+        [part] = load([address + first], 32)
+        _store(address + first, "16x256b.x4", [part[i] * factors[i // 2 % 2] for i in range(16)])
+
+
 class TensorRows(NamedTuple):
     """Like `fragments.Rows`, while the sums are in tensor memory."""
 
@@ -108,8 +114,4 @@ class TensorRows(NamedTuple):
 
     def rescale(self, factors: Sequence[Float32]) -> None:
         """No product is writing the sums: the scores that led here were issued after the last."""
-        for first in range(0, cute.size(self.columns), 32):  # few registers are free
-            [part] = load([self.sums + first], 32)
-            _store(
-                self.sums + first, "16x256b.x4", [part[i] * factors[i // 2 % 2] for i in range(16)]
-            )
+        rescale(self.sums, cute.size(self.columns), factors)

@@ -18,15 +18,16 @@ Items alternate between two places in shared memory, since crews read theirs aga
 from typing import NamedTuple
 
 import cutlass
-from cutlass import Int32, Int64, const_expr, cute
+from cutlass import Int32, Int64, const_expr, cute, range_constexpr
 from cutlass.memory import SmemAllocator
 
 from ..catalog import Variant
 from ..common import fragments, gather, gradients, items, ptx
 from ..common.gradients import COLUMN_BYTES, Columns
 from ..common.items import ITEM_BYTES, Item, Row
-from ..common.pipeline import Ring, arrive_after_copies, load_block, make_ring
-from ..common.swizzled import SwizzledTiles, chunk_offset, swizzled_tile, transposed
+from ..common.pages import Chunk
+from ..common.pipeline import Ring, arrive_after_copies, expect_bytes, load_block, make_ring
+from ..common.swizzled import SwizzledTiles, chunk_offset, store_strip, swizzled_tile, transposed
 from ..signatures.backward import AttendBackward
 from . import wgmma
 
@@ -152,10 +153,7 @@ class Kernel(SwizzledTiles):
         weights, d_scores = gradients.product_operands(p, weights, d_weights, columns, self.dtype)
 
         shared.score_ring.wait_empty(turn)
-        lane, tile = ptx.fresh("laneid"), self.slab_scores(shared, turn)
-        for k in range(0, len(d_scores), 4):
-            offset = chunk_offset(0, 16 * warp + (lane & 15), k // 2 + (lane >> 4))
-            ptx.store_matrices(tile + offset, d_scores[k : k + 4])
+        store_strip(self.slab_scores(shared, turn), 16 * warp, d_scores)
         wgmma.start(d_value, weights, transposed(d_output), accumulate=True)
         wgmma.start(d_key, d_scores, transposed(query), accumulate=True)
         ptx.fence_async_proxy()
@@ -175,7 +173,7 @@ class Kernel(SwizzledTiles):
             slabs = _slabs(p, item)
             row = first_row + (cute.arch.lane_idx() & 15)
             pair = items.read_pair(p, item, row)
-            if leader:
+            if first_row == 0:
                 self.load_block(p, shared, item)
             for ahead in cutlass.range(slabs + ROW_SLOTS - 1, unroll=1):
                 if ahead < slabs:
@@ -189,13 +187,14 @@ class Kernel(SwizzledTiles):
 
     @cute.jit
     def load_block(self, p: AttendBackward, shared: Shared, item: Item) -> None:
-        full, where = shared.block.full(0), (item.first_key, item.keys, item.kv_head)
+        full, chunk = shared.block.full(0), Chunk(item.first_key, item.keys, item.kv_head)
         if item.pairs > 0:
-            cute.arch.mbarrier_arrive_and_expect_tx(full, 2 * self.block_bytes)
-            load_block(p.key_map, *where, self.block_shape, shared.base, full)
-            load_block(p.value_map, *where, self.block_shape, shared.base + self.block_bytes, full)
+            expect_bytes(full, 2 * self.block_bytes)
+            for i in range_constexpr(2):
+                tile, tensor_map = shared.base + i * self.block_bytes, (p.key_map, p.value_map)[i]
+                load_block(tensor_map, chunk, self.block_size, self.block_shape, tile, full)
         else:
-            cute.arch.mbarrier_arrive(full)
+            shared.block.publish(0)
 
     def gather(
         self, p: AttendBackward, shared: Shared, turn: Int32, first_row: Int32, row: Row

@@ -4,7 +4,7 @@ The grid is persistent; common/slabs.py says how it shares out the slabs, and wh
 
     warps 0-11   three crews, one slab each. A warp gathers its own 16 query rows with cp.async,
                  a lap ahead, and moves them to registers, so crews share no barrier for queries.
-    warp 12      loads keys and values
+    warp 12      loads keys and values; from a quantized cache, warps 12-15 widen them
 
 Shared memory is the slots of keys and values, then each warp's query rows.
 """
@@ -31,6 +31,7 @@ class Kernel:
     def __init__(self, variant: Variant) -> None:
         self.products = products = Products(variant)
         self.slots = slots = slabs.slot_count(products.block_bytes)
+        self.loaders = 4 if products.format else 1  # warps
         self.strip_bytes = 16 * gather.padded_row_bytes(products.head_dim)
         tile_bytes = slots * 2 * products.block_bytes + 4 * CREWS * self.strip_bytes
 
@@ -48,18 +49,18 @@ class Kernel:
         blocks = shared.tiles.data_ptr().toint()
         ring = make_ring(shared.ring.data_ptr(), self.slots)
         if cute.arch.thread_idx()[0] == 0:
-            ring.initialize(4 * CREWS)
+            ring.initialize(4 * CREWS, self.loaders)
         cute.arch.mbarrier_init_fence()
         cute.arch.sync_threads()
 
         share = slabs.make_share(p, CREWS)
         if warp < BLOCK_LOADER:
             cute.arch.setmaxregister_increase(CONSUMER_REGISTERS)
-            self.attend(p, share, ring, blocks, warp)
+            self.attend(self.products.rescaled(p), share, ring, blocks, warp)
         else:
             cute.arch.setmaxregister_decrease(PRODUCER_REGISTERS)
-            if warp == BLOCK_LOADER:
-                slabs.load_blocks(p, share, ring, blocks, self.products.block_shape)
+            if warp < BLOCK_LOADER + self.loaders:
+                slabs.load_blocks(p, share, ring, blocks, self.products, warp & 3, self.loaders)
 
     @cute.jit
     def attend(self, p: AttendStrays, share: Share, ring: Ring, blocks: Int32, warp: Int32) -> None:

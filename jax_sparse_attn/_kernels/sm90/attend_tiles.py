@@ -5,7 +5,7 @@ The grid is persistent, with four warpgroups in a block.
     warps 0-11   three crews of 64 rows. Each runs product, softmax, product in series and skips
                  the steps that it does not want; the other two keep the tensor cores busy.
     warp 12      claims tiles, announces their runs and loads keys and values (common/runs.py)
-    warps 13-15  load one crew's queries each
+    warps 13-15  load one crew's queries each, and widen the blocks of a quantized cache
 
     ring         guards                               full after       empty after
     run_ring     the description of a run             warp 12          the other 15 warps
@@ -25,7 +25,7 @@ from ..common import fragments, ptx, runs
 from ..common.fragments import Rows
 from ..common.runs import Feed
 from ..common.strips import Strip
-from ..signatures.forward import AttendTiles
+from ..signatures.forward import HOLES_SHIFT, AttendTiles
 from .products import CONSUMER_REGISTERS, PRODUCER_REGISTERS, Products
 
 CREWS = 3
@@ -40,6 +40,7 @@ class Kernel:
         assert variant.family
         self.products = Products(variant)
         self.layout = runs.FeedLayout(variant.family.tiling, self.products)
+        self.wideners = CREWS if variant.cache else 0
         self.shared_bytes = ptx.struct_bytes(self.layout.storage)
 
     @cute.jit
@@ -47,17 +48,17 @@ class Kernel:
         warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
         feed = self.layout.open(SmemAllocator().allocate(self.layout.storage))
         if cute.arch.thread_idx()[0] == 0:
-            feed.initialize(run_readers=5 * CREWS, block_readers=4 * CREWS, query_readers=4)
+            feed.initialize(5 * CREWS, 4 * CREWS, 4, self.wideners)
         cute.arch.mbarrier_init_fence()
         cute.arch.sync_threads()
 
         if warp < RUN_LOADER:
             cute.arch.setmaxregister_increase(CONSUMER_REGISTERS)
-            self.attend(p, feed, Strip(warp >> 2, (warp & 3) * 16))
+            self.attend(self.products.rescaled(p), feed, Strip(warp >> 2, (warp & 3) * 16))
         else:
             cute.arch.setmaxregister_decrease(PRODUCER_REGISTERS)
             if warp == RUN_LOADER:
-                runs.produce_runs(p, feed, CREWS, self.products.block_shape)
+                runs.produce_runs(p, feed, CREWS, self.products)
             else:
                 runs.load_queries(p, feed, [warp - RUN_LOADER - 1], self.products)
 
@@ -78,7 +79,7 @@ class Kernel:
             run = feed.read_run(turn)  # again, rather than held in registers all the while
             feed.run_ring.release(turn)
             strip.merge(p, run, rows, products.rows, products.dtype)
-            strip.finish(p, run, rows, products.dtype)
+            strip.finish(p, run, rows, products)
             turn += 1
             steps = feed.await_steps(turn)
 
@@ -96,7 +97,7 @@ class Kernel:
         products, ring, query_ring = self.products, feed.block_ring, feed.query_ring(strip.crew)
         ring.wait_full(turn)
         slot = ring.slot(turn)
-        block = feed.steps[0, slot]
+        block, holes = feed.steps[0, slot], feed.steps[1, slot] >> HOLES_SHIFT
         low, high = feed.steps[2 + 2 * strip.crew, slot], feed.steps[3 + 2 * strip.crew, slot]
         if cute.arch.vote_any_sync(low | high != 0):
             query = feed.queries + strip.crew * products.query_bytes
@@ -105,7 +106,8 @@ class Kernel:
             if last:
                 query_ring.release(0)
             limits = [keys - block * products.block_size for keys in visible]
-            fragments.softmax_step(rows, scores, strip.wanted(p, low, high), limits, p.scale_log2)
+            wanted = strip.wanted(p, low, high)
+            fragments.softmax_step(rows, scores, wanted, limits, holes, p.scale_log2)
             weights = fragments.round_weights(scores, products.dtype)
             ring.wait_full(turn + 1)
             value = feed.blocks + ring.slot(turn + 1) * products.block_bytes

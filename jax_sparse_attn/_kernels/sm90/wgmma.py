@@ -6,10 +6,7 @@ from cutlass import Float32, Int32, cute
 from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
 from cutlass.utils import hopper_helpers
 
-
-def _major(tile: cute.Tensor) -> OperandMajorMode:
-    along_depth = cute.coalesce(tile.layout, target_profile=(1, 1)).stride[1]
-    return OperandMajorMode.K if cute.flatten_to_tuple(along_depth)[0] == 1 else OperandMajorMode.MN
+from ..common.swizzled import major_mode
 
 
 def start(
@@ -18,7 +15,7 @@ def start(
     """Start `result` (+)= a @ b.T. `b` is a tile or a transposed one; `a` may also be registers."""
     in_shared, dtype = isinstance(a, cute.Tensor), b.element_type
     source = warpgroup.OperandSource.SMEM if in_shared else warpgroup.OperandSource.RMEM
-    majors = _major(a) if in_shared else OperandMajorMode.K, _major(b)
+    majors = major_mode(a) if in_shared else OperandMajorMode.K, major_mode(b)
     mma = hopper_helpers.make_trivial_tiled_mma(
         dtype, dtype, *majors, Float32, (1, 1, 1), (64, cute.size(b, mode=[0])), source
     )

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from cutlass import Float32, Int32, cute
 
-from ..common import ptx
+from . import ptx
 
 
 class Tile(NamedTuple):
@@ -31,6 +31,13 @@ class Tile(NamedTuple):
         lane = cute.arch.lane_idx()
         corner = self.at((lane & 7) + (lane >> 4) * 8, lane & 8)
         return ptx.load_matrices(corner.address, transposed)
+
+    def store(self, words: Sequence[Int32]) -> None:
+        """Write a left operand."""
+        lane = cute.arch.lane_idx()
+        mine = self.at(lane >> 2, 2 * (lane & 3))
+        for i, word in enumerate(words):
+            ptx.store_shared(mine.at(i % 2 * 8, i // 2 * 8).address, [word])
 
 
 def multiply(

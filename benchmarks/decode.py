@@ -1,0 +1,107 @@
+"""Check and time decode steps, and prefill, over paged and quantized caches."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jax_sparse_attn as jsa
+import suite
+from jax_sparse_attn._accuracy import roundings
+from suite import Job, implementation, normal
+from workloads import Workload
+
+HEADS, KV_HEADS, HEAD_DIM, TOP_K, BLOCK = 64, 4, 128, 16, 128
+BYTES = {None: 2, "fp8": 1, "nvfp4": 9 / 16}
+
+
+def _stored(x: jax.Array, format: Any) -> Any:
+    return jax.jit(partial(jsa.quantize, format=format))(x) if format else x
+
+
+def decode(
+    batch: int, format: Any, context: int = 65536, sequences: int = 64, steps: int = 64
+) -> Job:
+    """Each step's output is the next one's query. Each has fresh lists and other sequences."""
+    rng, pages = np.random.default_rng(0), context // BLOCK
+    repeat = jax.jit(
+        partial(jax.tree.map, lambda x: jnp.tile(x, (sequences, 1, 1, 1)) if x.ndim else x)
+    )
+    pools = [
+        repeat(_stored(normal(seed, pages, BLOCK, KV_HEADS, HEAD_DIM), format)) for seed in (1, 2)
+    ]
+    table = rng.permutation(sequences * pages).astype(np.int32).reshape(sequences, pages)
+    shape = (steps, batch, 1, KV_HEADS, pages)
+    lists = np.sort(rng.random(shape).argsort()[..., :TOP_K]).astype(np.int32)
+    inputs = jax.device_put(
+        [(lists[i], np.roll(table, i * batch, 0)[:batch]) for i in range(steps)]
+    )
+    lengths, query = jnp.full(batch, context), normal(0, batch, 1, HEADS, HEAD_DIM)
+
+    def run(
+        query: jax.Array, pools: Any, lengths: jax.Array, inputs: Any, **options: Any
+    ) -> jax.Array:
+        for chosen, rows in inputs:
+            query = jsa.block_sparse_attention(
+                query,
+                pools[0],
+                pools[1],
+                chosen,
+                page_table=rows,
+                key_value_seq_lengths=lengths,
+                is_causal=True,
+                **options,
+            )
+        return query
+
+    ours = partial(jax.jit(partial(run, **implementation())), query, pools, lengths)
+    want = run(query, pools, lengths, inputs[:1], implementation="reference").astype(jnp.float32)
+    size = 2 * batch * KV_HEADS * min(TOP_K, pages) * BLOCK * HEAD_DIM * BYTES[format]
+    description = (
+        f"a step at batch {batch}, context {context:,}, pages of {BLOCK}, {format or 'bfloat16'}"
+    )
+    return Job(
+        description,
+        {"ours": partial(ours, inputs)},
+        roundings(ours(inputs[:1]), want),
+        0,
+        size,
+        steps,
+    )
+
+
+def prefill(workload: Workload) -> Job:
+    query, *flat = workload.arrays()
+    lists, rng = jnp.asarray(workload.lists()), np.random.default_rng(0)
+    attend = jax.jit(partial(jsa.block_sparse_attention, is_causal=True, **implementation()))
+
+    def paged(page_size: int, format: Any = None) -> Any:
+        order = rng.permutation(workload.tokens // page_size)
+        pools = [_stored(x.reshape(-1, page_size, *x.shape[2:])[order], format) for x in flat]
+        return partial(
+            attend, query, *pools, lists, page_table=jnp.asarray(order.argsort()[None], "i4")
+        )
+
+    functions = {"ours": paged(BLOCK), "flat": partial(attend, query, *flat, lists)}
+    functions |= {f"pages of {size}": paged(size) for size in (16, 64)}
+    functions |= {format: paged(BLOCK, format) for format in ("fp8", "nvfp4")}
+    want = functions["flat"]()
+    error = np.max([float(jnp.abs(functions[n]() - want).sum()) for n in ("ours", "pages of 16")])
+    description = f"prefill from pages of {BLOCK}, {workload.tokens:,} tokens, {workload.pattern}"
+    return Job(description, functions, 0 if error == 0 else np.inf)
+
+
+CASES = {
+    **{f"batch{n}": partial(decode, n, None) for n in (1, 4, 16, 64)},
+    **{f"batch64-{format}": partial(decode, 64, format) for format in ("fp8", "nvfp4")},
+    **{f"prefill-{p}": partial(prefill, Workload(p)) for p in ("correlated", "sink")},
+    "tiny": partial(decode, 2, "nvfp4", context=512, sequences=2, steps=2),
+    "tiny-prefill": partial(prefill, Workload(tokens=256, heads=2, kv_heads=1, top_k=1)),
+}
+
+if __name__ == "__main__":
+    suite.main(
+        __doc__, CASES, ("batch1", "batch64", "batch64-fp8", "batch64-nvfp4", "prefill-correlated")
+    )

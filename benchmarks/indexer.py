@@ -1,0 +1,121 @@
+"""Check and time block selection, the whole MSA layer beside dense attention, and the loss."""
+
+import time
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jax_sparse_attn as jsa
+import suite
+from jax_sparse_attn._accuracy import roundings, sampled_error, sampled_tokens
+from suite import Job, implementation, normal
+from workloads import Workload
+
+HEADS, KV_HEADS, HEAD_DIM = 64, 4, 128
+LONGEST_REPEATED = 2**17  # beyond it, dense attention runs once
+
+
+def _index_arrays(tokens: int) -> list[jax.Array]:
+    return [normal(10, 1, tokens, KV_HEADS, HEAD_DIM), normal(11, 1, tokens, 1, HEAD_DIM)]
+
+
+def selection(tokens: int, top_k: int = 16) -> Job:
+    query, key = _index_arrays(tokens)
+    select = partial(jsa.select_blocks, top_k=top_k, is_causal=True)
+    ours, sample = jax.jit(partial(select, **implementation())), sampled_tokens(tokens)
+    want = select(query[:, sample], key, query_positions=sample[None], implementation="reference")
+    # A near tie may fall either way; more than one list in a hundred counts as wrong.
+    differing = float((np.asarray(ours(query, key))[:, sample] != want).any(-1).mean())
+    description = f"{tokens:,} tokens, {KV_HEADS} index heads of size {HEAD_DIM}, top-{top_k}"
+    flops = tokens * (tokens + 1) * KV_HEADS * HEAD_DIM
+    return Job(description, {"ours": partial(ours, query, key)}, 400 * differing, flops)
+
+
+def layer(tokens: int) -> Job:
+    """Random index vectors give lists with as little overlap as the pattern `sink`."""
+    arrays = [
+        normal(seed, 1, tokens, n, HEAD_DIM) for seed, n in enumerate((HEADS, KV_HEADS, KV_HEADS))
+    ]
+    options, index = dict(is_causal=True, **implementation()), _index_arrays(tokens)
+
+    @jax.jit
+    def ours(arrays: Any, index: Any) -> tuple[jax.Array, jax.Array]:
+        lists = jsa.select_blocks(*index, top_k=16, **options)
+        query, key, value = arrays
+        return jsa.block_sparse_attention(query, key, value, lists, **options), lists
+
+    output, lists = ours(arrays, index)
+    error, functions = sampled_error(output, *arrays, lists), {"ours": partial(ours, arrays, index)}
+    del output
+    backend: Any = "cudnn" if suite.on_gpu() else "xla"
+    attend = jax.jit(partial(jax.nn.dot_product_attention, is_causal=True, implementation=backend))
+    description = f"selection and attention, {tokens:,} tokens, {HEADS} / {KV_HEADS} heads, top-16"
+    if tokens <= LONGEST_REPEATED:
+        return Job(description, functions | {"dense": partial(attend, *arrays)}, error)
+    # One key-value head at a time, which keeps cuDNN's arrays below 2**31 elements per call.
+    seconds, group = 0.0, HEADS // KV_HEADS
+    for head in range(KV_HEADS):
+        parts = [
+            x[:, :, head * n : (head + 1) * n] for x, n in zip(arrays, (group, 1, 1), strict=True)
+        ]
+        compiled = attend.lower(*jax.block_until_ready(parts)).compile()
+        start = time.perf_counter()
+        compiled(*parts).block_until_ready()
+        seconds += time.perf_counter() - start
+    return Job(description, functions, error, once={"dense": seconds})
+
+
+def loss(workload: Workload) -> Job:
+    query, key, value, cotangent = workload.arrays()
+    lists, index = jnp.asarray(workload.lists()), _index_arrays(workload.tokens)
+    options, sample = dict(is_causal=True, **implementation()), sampled_tokens(workload.tokens)
+    attend = partial(jsa.block_sparse_attention, **options)
+    lse = attend(query, key, value, lists, return_residual=True)[1]
+
+    @partial(jax.jit, static_argnames="exact")
+    def step(arrays: Any, index: Any, d_loss: jax.Array, exact: bool = False, **extra: Any) -> Any:
+        extra |= options | ({"implementation": "reference"} if exact else {})
+        function = partial(jsa.indexer_loss, arrays[0], arrays[1], block_indices=arrays[2], **extra)
+        value, pull_back = jax.vjp(function, *index)
+        return value, *pull_back(d_loss)
+
+    arrays, ones = (query, key, lists), jnp.ones(lists.shape[:3])
+    got = step(arrays, index, jnp.zeros_like(ones).at[:, sample].set(1))
+    want = step(
+        (query[:, sample], key, lists[:, sample]),
+        [index[0][:, sample].astype(jnp.float32), index[1].astype(jnp.float32)],
+        ones[:, sample],
+        exact=True,
+        query_positions=sample[None],
+    )
+    pairs = zip(
+        (got[0][:, sample].astype(query.dtype), got[1][:, sample], got[2]), want, strict=True
+    )
+    functions = {
+        "ours": partial(step, arrays, index, ones),
+        "ours with residual": partial(step, arrays, index, ones, residual=lse),
+        "attention and its vjp": partial(
+            workload.timed(attend), query, key, value, lists, cotangent
+        ),
+    }
+    description = f"the loss and its gradients, {workload.tokens:,} tokens, {workload.pattern}"
+    return Job(description, functions, float(np.max([roundings(*pair, None) for pair in pairs])))
+
+
+CASES = {
+    **{f"select{n}k": partial(selection, 1024 * n) for n in (32, 128, 1024)},
+    "select32k-top32": partial(selection, 32768, 32),
+    **{f"layer{n}k": partial(layer, 1024 * n) for n in (2, 8, 32, 128, 512, 1024)},
+    **{f"loss-{p}": partial(loss, Workload(p, backward="fast")) for p in ("correlated", "sink")},
+    "tiny": partial(loss, Workload(tokens=256, heads=4, top_k=2, backward="fast")),
+    "tiny-select": partial(selection, 600, 2),
+    "tiny-layer": partial(layer, 40),
+}
+
+if __name__ == "__main__":
+    suite.main(
+        __doc__, CASES, ("select32k", "select128k", "layer32k", "layer128k", "loss-correlated")
+    )

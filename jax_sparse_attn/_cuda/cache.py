@@ -1,0 +1,77 @@
+"""Describe keys and values to the kernels: flat or paged, in any format."""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+
+from .._checks import INT32_MAX
+from ..reference.cache import row_keys
+from .calls import Arrays, check_limits
+from .program import Place, TensorMap
+from .target import Unsupported
+
+PAGE_SIZES = (16, 32, 64, 128, 256)
+PANEL = 64  # channels in a 128-byte swizzled row
+_PARTS = [name + part for name in ("key", "value") for part in ("", "_block_scales", "_scale")]
+
+
+class Cache:
+    """The kernels number keys in one series over all batch rows; see common/pages.py."""
+
+    def __init__(self, arrays: Arrays) -> None:
+        self._arrays, self.paged = arrays, "page_table" in arrays
+        self._names = [name for name in ("key", "value") if name in arrays]
+        shape, self.row_keys = arrays["key"].shape, row_keys(arrays)
+        self.rows, self.kv_heads = math.prod(shape[:-2]), shape[-2]
+        self.page_size = shape[2] if self.paged else 1
+        formats = [self._format(name) for name in self._names]
+        self.format = formats[0]
+        if len(set(formats)) > 1:
+            found = " and ".join(format or "16-bit" for format in formats)
+            raise Unsupported(f"the kernels take keys and values of one format, got {found}")
+        if self.paged and self.page_size not in PAGE_SIZES:
+            raise Unsupported(f"the kernels take a page_size in {PAGE_SIZES}, got {self.page_size}")
+        numbered = len(arrays["query"]) * self.row_keys if self.paged else 0
+        check_limits({"keys over all batch rows": (max(self.rows, numbered), INT32_MAX - 1024)})
+
+    def _format(self, name: str) -> str | None:
+        if f"{name}_block_scales" in self._arrays:
+            return "nvfp4"
+        return "fp8" if self._arrays[name].dtype.itemsize == 1 else None
+
+    def operands(self) -> Arrays:
+        """The cache's own, and each query's range of keys."""
+        arrays = self._arrays
+        operands = {name: arrays[name] for name in (*_PARTS, "visible") if name in arrays}
+        if self.format:
+            operands |= {
+                f"{n}_scale": arrays.get(f"{n}_scale", jnp.float32(1)) for n in self._names
+            }
+        row = arrays["key_row"][:, None]
+        if self.paged:
+            table, (pools, pages) = arrays["page_table"], arrays["key"].shape[:2]
+            if pools > 1:
+                table = jnp.where((table >= 0) & (table < pages), table + row * pages, -1)
+            operands["page_table"], row = table, jnp.arange(len(table), dtype=jnp.int32)[:, None]
+        return operands | {"key_start": arrays["key_start"] + row * self.row_keys}
+
+    def values(self, places: dict[str, Place], tile_rows: int) -> dict[str, Any]:
+        """The kernel parameters, with maps for tiles of `tile_rows` keys."""
+        unused = dict.fromkeys((*_PARTS, "page_table"), places["key"])
+        values: dict[str, Any] = unused | places
+        values |= {f"{name}_map": self._map(values[name], tile_rows) for name in ("key", "value")}
+        shift = self.page_size.bit_length() - 1
+        return values | {"page_shift": shift, "pages": self.rows >> shift}
+
+    def _map(self, base: Place, tile_rows: int) -> TensorMap:
+        """`load_block` in common/pipeline.py explains the row axes. Quantized caches ignore it."""
+        size = min(self.page_size, tile_rows) if self.paged else tile_rows
+        panels = self.kv_heads * self._arrays["query"].shape[-1] // PANEL
+        row_bytes = 2 * PANEL * panels
+        return TensorMap(
+            base.plus(-size * row_bytes),
+            dims=(PANEL, size, panels, self.rows + 1),
+            box=(PANEL, size, 1, 1),
+            strides=(row_bytes, 2 * PANEL, row_bytes),
+        )

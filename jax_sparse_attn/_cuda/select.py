@@ -1,0 +1,74 @@
+"""Launch block selection: sweeps over the keys, each followed by a merge."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from .._checks import INT32_MAX
+from .._config import Config
+from .._kernels.signatures.indexer import MAX_SPLITS, NARROW, STEP_KEYS, WIDE
+from .block_sparse import MAX_TOP_K
+from .cache import Cache
+from .calls import Arrays, check_budget, check_limits
+from .program import Program
+from .target import Unsupported, find_target
+from .workspace import ALIGNMENT, ceil_div, lay_out, scratch
+
+BLOCK_SIZES = (64, 128)
+ENOUGH_BLOCKS = 528  # four for each SM of a large GPU
+LEAST_STEPS = 4  # in a split
+MAX_PASS_BYTES = 1 << 30
+
+
+def select(
+    arrays: Arrays, config: Config, *, top_k: int, block_size: int, sequences: int, **forced: int
+) -> list[jax.Array]:
+    """Return the lists, or raise Unsupported."""
+    target, cache, query = find_target(config), Cache(arrays), arrays["query"]
+    batch, queries, heads, head_dim = query.shape
+    score = target.kernel(
+        "score_blocks", dtype=query.dtype.name, head_dim=head_dim, cache=cache.format
+    )
+    if block_size not in BLOCK_SIZES:
+        raise Unsupported(f"the kernels take block_size 64 or 128, got {block_size}")
+    rows = batch * queries * heads
+    check_limits(
+        {"entries in a list": (top_k, MAX_TOP_K), "rows (B * T * K)": (rows, INT32_MAX // 2)}
+    )
+    lists = jax.ShapeDtypeStruct((batch, queries, heads, top_k), jnp.int32)
+    if 0 in (lists.size, cache.rows, cache.row_keys):
+        return [jnp.full(lists.shape, -1, jnp.int32)]
+
+    assert score.variant.family
+    tile_rows = score.variant.family.tiling.crews * score.variant.family.tiling.rows
+    row_tiles, capacity = ceil_div(queries * heads, tile_rows), NARROW if top_k <= NARROW else WIDE
+    tiles, budget = (
+        batch * row_tiles,
+        min(config.max_workspace_bytes, MAX_PASS_BYTES) - 3 * ALIGNMENT,
+    )
+    split_bytes, other_bytes = 8 * capacity * tile_rows, (8 + 4 * top_k) * tile_rows
+    check_budget(split_bytes + other_bytes + 3 * ALIGNMENT, config.max_workspace_bytes)
+    steps = ceil_div(cache.row_keys // sequences, STEP_KEYS)
+    wanted = min(ENOUGH_BLOCKS // tiles, steps // LEAST_STEPS, MAX_SPLITS)
+    splits = max(1, min(wanted, (budget // tiles - other_bytes) // split_bytes))
+    pass_tiles = min(tiles, budget // (splits * split_bytes + other_bytes))
+    offsets = lay_out(
+        candidates=pass_tiles * splits * split_bytes,
+        cutoffs=8 * pass_tiles * tile_rows,
+        chosen=4 * top_k * pass_tiles * tile_rows,
+    )
+    operands = {"query": query, "position": arrays["position"]} | cache.operands()
+    program = Program(operands, {"block_indices": lists, "workspace": scratch(offsets["end"])})
+    values: dict[str, Any] = cache.values(program.places, STEP_KEYS) | forced
+    values |= {name: values["workspace"].plus(offset) for name, offset in offsets.items()}
+    values |= dict(queries=queries, index_heads=heads, kv_heads=1, top_k=top_k, splits=splits)
+    values |= dict(tile_rows=tile_rows, row_tiles=row_tiles, capacity=capacity)
+    values["block_shift"] = block_size.bit_length() - 1
+    for first in range(0, tiles, pass_tiles):
+        count = min(pass_tiles, tiles - first)
+        for done in range(0, top_k, capacity):
+            values |= dict(first_tile=first, rows=count * tile_rows, done=done)
+            program.launch(score, count * splits, values)
+            program.launch_threads(target.kernel("choose_blocks"), 32 * values["rows"], values)
+    return [program.call()["block_indices"]]

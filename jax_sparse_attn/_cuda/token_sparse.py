@@ -1,0 +1,165 @@
+"""Launch token-sparse attention and its gradients."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from .._checks import INT32_MAX
+from .._config import Config
+from .._kernels.signatures import parameter_kinds
+from .._kernels.signatures.backward import STATISTICS_BYTES
+from .._kernels.signatures.tokens import (
+    CHUNK,
+    HEADS,
+    SLOPE_BYTES,
+    VALUE_DIM,
+    Tokens,
+    slice_channels,
+)
+from . import pairs
+from .calls import (
+    Arrays,
+    attention_results,
+    check_budget,
+    check_limits,
+    check_scale,
+    float_sinks,
+    no_attention,
+    positive_scale,
+    sinks_gradient,
+)
+from .combine import combine
+from .program import Place, Program
+from .target import Unsupported, find_target
+from .workspace import ALIGNMENT, ceil_div, lay_out, scratch
+
+MAX_HEADS = 128
+ENOUGH_JOBS = 132  # one for each SM of a large GPU
+LEAST_CHUNKS = 4  # in a split
+MAX_SPLITS = 16
+MAX_PASS_TOKENS = 1 << 16
+
+
+def _describe(arrays: Arrays, value_dim: int, scale: float) -> dict[str, Any]:
+    """The kernel parameters for one pass without splits. Those that name no buffer are unused."""
+    (batch, queries, heads, _), (rows, keys, kv_heads, _) = (
+        arrays["query"].shape,
+        arrays["key_value"].shape,
+    )
+    top_k = arrays["token_indices"].shape[-1]
+    if (value_dim, kv_heads) != (VALUE_DIM, 1):
+        found = f"{value_dim} and {kv_heads}"
+        raise Unsupported(
+            f"the kernels take value_dim {VALUE_DIM} and one key-value head, got {found}"
+        )
+    check_scale(scale)
+    check_limits(
+        {
+            "query heads": (heads, MAX_HEADS),
+            "entries in a list": (top_k, 1 << 20),
+            "query rows (B * T * N)": (batch * queries * heads, INT32_MAX // 2),
+            "keys over all batch rows": (rows * keys, INT32_MAX),
+        }
+    )
+    padded = ceil_div(top_k, 64) * 64
+    values: dict[str, Any] = dict.fromkeys(parameter_kinds(Tokens), Place(0))
+    values |= dict(first_slot=0, slots=batch * queries, queries=queries, keys=keys, heads=heads)
+    values |= dict(head_groups=ceil_div(heads, HEADS), top_k=top_k, padded_top_k=padded)
+    return values | dict(
+        splits=1, split_entries=padded, scale=scale, scale_log2=scale * math.log2(math.e)
+    )
+
+
+def _operands(arrays: Arrays, *others: str) -> Arrays:
+    names = ("query", "key_value", "token_indices", "top_k_lengths", "key_row", *others)
+    batch, _, heads, _ = arrays["query"].shape
+    return {name: arrays[name] for name in names} | {"sinks": float_sinks(arrays, batch, heads)}
+
+
+def _is_empty(arrays: Arrays) -> bool:
+    return any(arrays[name].size == 0 for name in ("query", "key_value", "token_indices"))
+
+
+def attend(arrays: Arrays, config: Config, *, value_dim: int, scale: float) -> list[jax.Array]:
+    """Return the output, the lse and the largest logits, or raise Unsupported."""
+    query, positive = positive_scale(arrays["query"], scale)
+    kernel = find_target(config).kernel(
+        "attend_tokens", dtype=query.dtype.name, head_dim=query.shape[3]
+    )
+    values, shape = _describe(arrays, value_dim, positive), (*query.shape[:3], value_dim)
+    if _is_empty(arrays):
+        output, lse = no_attention(shape, query.dtype)
+        return [output, lse, lse]
+
+    jobs, chunks = values["slots"] * values["head_groups"], ceil_div(values["top_k"], CHUNK)
+    affordable = config.max_workspace_bytes // (math.prod(shape[:3]) * (2 * value_dim + 8))
+    splits = max(1, min(ENOUGH_JOBS // jobs, chunks // LEAST_CHUNKS, MAX_SPLITS, affordable))
+    split_chunks = ceil_div(chunks, splits)
+    splits = ceil_div(chunks, split_chunks)
+    results = attention_results((splits * len(query), *shape[1:]), query.dtype)
+    program = Program(
+        _operands(arrays | {"query": query}), results | {"max_logits": results["lse"]}
+    )
+    values |= program.places | dict(splits=splits, split_entries=CHUNK * split_chunks)
+    program.launch(kernel, jobs * splits, values)
+    if splits == 1:
+        return list(program.call().values())
+    outputs, residuals, largest = (
+        x.reshape(splits, -1, *x.shape[1:]) for x in program.call().values()
+    )
+    return [*combine(arrays | {"outputs": outputs, "residuals": residuals}, config), largest.max(0)]
+
+
+def gradients(arrays: Arrays, config: Config, *, value_dim: int, scale: float) -> Arrays:
+    target, query, values = (
+        find_target(config),
+        arrays["query"],
+        _describe(arrays, value_dim, scale),
+    )
+    (batch, _, heads, head_dim), dtype = query.shape, query.dtype.name
+    slopes, queries, keys = (
+        target.kernel(name, dtype=dtype, head_dim=head_dim)
+        for name in ("token_slopes", "token_queries", "token_keys")
+    )
+    if config.deterministic_backward:
+        raise Unsupported("the token-sparse gradient kernels cannot honour deterministic_backward")
+    tokens, key_rows = values["slots"], batch * values["keys"]
+    check_limits({"keys (B * S) for gradients": (key_rows, INT32_MAX // 64)})
+    shapes = {"query": query.shape, "key_value": (batch, *arrays["key_value"].shape[1:])}
+    others = {"sinks": sinks_gradient(arrays)} if "sinks" in arrays else {}
+    if _is_empty(arrays):
+        return others | {name: jnp.zeros(shape, dtype) for name, shape in shapes.items()}
+
+    sizes = {
+        "statistics": heads * STATISTICS_BYTES,
+        "slopes": values["head_groups"] * values["padded_top_k"] // 16 * SLOPE_BYTES,
+    }
+    budget = config.max_workspace_bytes
+    check_budget(sum(sizes.values()) + 2 * ALIGNMENT, budget)
+    most = min((budget - 2 * ALIGNMENT) // sum(sizes.values()), MAX_PASS_TOKENS)
+    pass_tokens, sum_bytes = ceil_div(tokens, ceil_div(tokens, most)), (key_rows + 1) * 4 * head_dim
+    offsets = lay_out(**{name: pass_tokens * size for name, size in sizes.items()})
+    results = {f"d_{name}": jax.ShapeDtypeStruct(shape, dtype) for name, shape in shapes.items()}
+    results |= {"key_sums": scratch(sum_bytes), "workspace": scratch(offsets["end"])}
+    program = Program(_operands(arrays, "output", "lse", "d_output", "d_lse"), results)
+    places = program.places
+    values |= places | {name: places["workspace"].plus(at) for name, at in offsets.items()}
+    values |= dict(kv_heads=1, group=heads, head_dim=value_dim)
+
+    program.zero(places["key_sums"], sum_bytes)
+    for first in range(0, tokens, pass_tokens):
+        count = min(pass_tokens, tokens - first)
+        values |= dict(first_slot=first, slots=count)
+        program.launch_threads(
+            target.kernel("prepare_rows", dtype=dtype), 8 * count * heads, values
+        )
+        program.launch(slopes, count * values["head_groups"], values)
+        program.launch(queries, count * values["head_groups"], values)
+        program.launch(keys, count * head_dim // slice_channels(head_dim), values)
+    sums = dict(sums=places["key_sums"], gradient=places["d_key_value"], places=places["workspace"])
+    rows = pairs.key_rounding(batch, 1, values["keys"]) | dict(head_dim=head_dim, scale=1.0)
+    pairs.round_sums(program, target.kernel("round_gradients", dtype=dtype), values, **sums, **rows)
+    outputs = program.call()
+    return others | {name: outputs[f"d_{name}"] for name in shapes}

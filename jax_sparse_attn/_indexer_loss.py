@@ -1,0 +1,163 @@
+"""The public function that trains the indexer."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike
+
+from . import _checks
+from ._checks import Implementation
+from ._config import Config, config_or_default
+from ._packing import Packing
+from ._primitives.block_sparse import BLOCK_SPARSE_ATTENTION
+from ._primitives.indexer import INDEX_LOSS
+from ._sequences import Layout, check_layout, key_ranges
+
+DENSE_RANGE = 64  # blocks that the dense loss takes at a time
+
+
+def indexer_loss(
+    query: ArrayLike,
+    key: ArrayLike,
+    index_query: ArrayLike,
+    index_key: ArrayLike,
+    block_indices: ArrayLike | None,
+    *,
+    block_size: int = 128,
+    scale: float | None = None,
+    index_scale: float | None = None,
+    temperature: float = 1.0,
+    is_causal: bool = False,
+    query_seq_lengths: ArrayLike | None = None,
+    key_value_seq_lengths: ArrayLike | None = None,
+    query_positions: ArrayLike | None = None,
+    packing: Packing | None = None,
+    residual: ArrayLike | None = None,
+    implementation: Implementation | None = None,
+    config: Config | None = None,
+) -> jax.Array:
+    """KL(teacher || student) over the keys that each query attends to; 0 if it has none.
+
+    The teacher is the mean of a group's heads' attention weights, and the student is the softmax of
+    the index dot products. Only `index_query` and `index_key` get gradients. Arguments that are not
+    described here are as for `block_sparse_attention`.
+
+    Args:
+        index_query: [B, T, K, Hi].
+        index_key: [B, S, 1, Hi], of the index query's type.
+        block_indices: [B, T, K, top_k], or None for every visible key: the dense warm-up.
+        index_scale: multiplies the student's logits; Hi ** -0.5 by default.
+        temperature: divides both sets of logits.
+        residual: the lse [B, T, N] of attention on the same lists and scale, which saves
+            recomputing it. It needs a temperature of 1.
+
+    Returns:
+        float32 [B, T, K].
+    """
+    query, index_query = _checks.queries("query", query), _checks.floats("index_query", index_query)
+    key = _checks.like("key", key, "query", query)
+    _checks.shape("key", key, "B S K H", (*query.shape[:-3], None, None, query.shape[-1]))
+    _checks.heads("key", key, query)
+    slots = (*query.shape[:-2], key.shape[-2])
+    _checks.shape("index_query", index_query, "B T K Hi", (*slots, None))
+    index_query = _checks.queries("index_query", index_query, "K")
+    index_key = _checks.like("index_key", index_key, "index_query", index_query)
+    _checks.shape("index_key", index_key, "B S K Hi", (*key.shape[:-2], 1, index_query.shape[-1]))
+    indices = lse = None
+    if block_indices is not None:
+        indices = _checks.int32s("block_indices", block_indices)
+        _checks.shape("block_indices", indices, "B T K top_k", (*slots, None))
+    if (temperature := _checks.static_float("temperature", temperature)) <= 0:
+        raise ValueError(f"temperature must be positive, got {temperature}")
+    if residual is not None:
+        if temperature != 1:
+            raise ValueError(f"residual needs a temperature of 1, got {temperature}")
+        lse = _checks.floats("residual", residual).astype(jnp.float32)
+        _checks.shape("residual", lse, "B T N", query.shape[:-1])
+    is_causal = _checks.static_bool("is_causal", is_causal)
+    given: Any = (query_seq_lengths, key_value_seq_lengths, query_positions, packing, None)
+    return _loss(
+        (query, key, index_query, index_key, indices, lse),
+        check_layout(Layout(*given), query.shape, key.shape, is_causal),
+        block_size=_checks.static_int("block_size", block_size, minimum=1),
+        scale=_checks.scale("scale", scale, query) / temperature,
+        index_scale=_checks.scale("index_scale", index_scale, index_query) / temperature,
+        is_causal=is_causal,
+        implementation=_checks.implementation(implementation),
+        config=config_or_default(config),
+    )
+
+
+def _reduce_ranges(
+    function: Callable[[jax.Array], jax.Array], merge: Any, lists: jax.Array, ranges: int
+) -> jax.Array:
+    """Merge a function's results for `lists`, and for the following ranges of as many blocks."""
+    if ranges <= 1:
+        return function(lists)
+    shifted = jax.checkpoint(lambda number: function(lists + number * lists.shape[-1]))
+    later = jnp.arange(1, ranges, dtype=jnp.int32)
+    return lax.scan(lambda so_far, i: (merge(so_far, shifted(i)), None), function(lists), later)[0]
+
+
+def _log_add(a: jax.Array, b: jax.Array) -> jax.Array:
+    """logaddexp, whose gradient stays finite where both are -inf."""
+    empty = (a == -jnp.inf) & (b == -jnp.inf)
+    return jnp.where(empty, -jnp.inf, jnp.logaddexp(jnp.where(empty, 0, a), b))
+
+
+@functools.partial(
+    jax.jit,
+    static_argnames=("block_size", "scale", "index_scale", "is_causal", "implementation", "config"),
+)
+def _loss(
+    operands: tuple[Any, ...],
+    layout: Layout,
+    *,
+    scale: float,
+    index_scale: float,
+    is_causal: bool,
+    **options: Any,
+) -> jax.Array:
+    batched = operands[0].ndim == 4
+    operands = jax.tree.map(lambda x: x if batched else x[None], operands)
+    query, key, index_query, index_key, lists, teacher_lse = operands
+    query, key, teacher_lse = lax.stop_gradient((query, key, teacher_lse))
+    sequences, _ = key_ranges(layout, query.shape, key.shape, is_causal)
+    ranges, dtype = 1, index_query.dtype
+    if lists is None:
+        blocks = -(-key.shape[1] // options["block_size"])
+        ranges, first = -(-blocks // DENSE_RANGE), jnp.arange(min(blocks, DENSE_RANGE), dtype="i4")
+        lists = jnp.zeros_like(index_query[..., :1], jnp.int32) + first
+        wide = jnp.promote_types(dtype, jnp.float32)  # the ranges' gradients add up in this
+        index_query, index_key = index_query.astype(wide), index_key.astype(wide)
+
+    def student() -> list[jax.Array]:
+        keys = jnp.repeat(index_key, key.shape[2], axis=2)
+        return [index_query.astype(dtype), keys.astype(dtype)]
+
+    def log_total(q: jax.Array, k: jax.Array, scale: float) -> jax.Array:
+        def lse(lists: jax.Array) -> jax.Array:
+            arrays = dict(sequences, query=q, key=k, value=k, block_indices=lists)
+            return BLOCK_SPARSE_ATTENTION(arrays, scale=scale, sequences=1, **options)[1]
+
+        return _reduce_ranges(lse, _log_add, lists, ranges)
+
+    # The loss is stationary in the student's lse, so only higher derivatives flow through it.
+    exact = options["implementation"] == "reference"
+    q, k = student() if exact else lax.stop_gradient(student())
+    student_lse = log_total(q, k, index_scale)
+    teacher_lse = log_total(query, key, scale) if teacher_lse is None else teacher_lse
+    given = dict(sequences, query=query, key=key, teacher_lse=teacher_lse, student_lse=student_lse)
+
+    def loss(lists: jax.Array) -> jax.Array:
+        arrays = dict(
+            zip(("index_query", "index_key"), student(), strict=True), block_indices=lists
+        )
+        return INDEX_LOSS(given | arrays, scale=scale, index_scale=index_scale, **options)[0]
+
+    total = _reduce_ranges(loss, jnp.add, lists, ranges)
+    return total if batched else total[0]

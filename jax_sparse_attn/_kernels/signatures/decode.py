@@ -1,0 +1,48 @@
+"""The parameters of the kernels for few queries."""
+
+from typing import NamedTuple
+
+from . import Address, Float, Int, Table, reads_cache
+
+WARPS = 4
+MAX_SPLITS = 32
+
+
+@reads_cache
+class AttendDecode(NamedTuple):
+    """One block takes 16 query heads of one token, and one split of its list."""
+
+    query: Address
+    block_indices: Address
+    key_start: Table
+    visible: Table
+    sinks: Address
+    output: Address
+    lse: Address
+    partials: Address  # float32 [row, split, H], written instead if there are several splits
+    partial_lse: Address  # [row, split]
+    queries: Int
+    kv_heads: Int
+    group: Int
+    top_k: Int
+    block_shift: Int
+    splits: Int
+    has_sinks: Int
+    ahead: Int  # pieces to prefetch
+    scale_log2: Float
+
+
+class MergeSplits(NamedTuple):
+    """One warp merges one row's splits."""
+
+    partials: Address
+    partial_lse: Address
+    sinks: Address
+    output: Address
+    lse: Address
+    rows: Int
+    queries: Int
+    heads: Int
+    head_dim: Int
+    splits: Int
+    has_sinks: Int

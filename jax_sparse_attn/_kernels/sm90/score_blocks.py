@@ -1,0 +1,118 @@
+"""Block selection: dot products, each block's maximum and a running top-k, in one pass.
+
+    warps 0-11   three crews of 64 rows, with their queries in registers
+    warp 12      loads keys, 128 a step; from an fp8 cache, warps 12-15 widen them
+
+One ring guards the tiles of keys and their holes. Every warp finds the tile's runs for itself.
+"""
+
+import cutlass
+from cutlass import Int32, Int64, const_expr, cute
+from cutlass.memory import SmemAllocator
+
+from ..catalog import Variant
+from ..common import ptx, ranking
+from ..common.pages import find_holes
+from ..common.pipeline import Ring, expect_bytes, load_block, locate_parts, make_ring
+from ..common.ranking import Tile
+from ..signatures.indexer import STEP_KEYS, ScoreBlocks
+from .products import CONSUMER_REGISTERS, PRODUCER_REGISTERS, Products
+
+CREWS, SLOTS = 3, 6
+TILE_ROWS = 64 * CREWS
+
+
+class Kernel(Products):
+    threads = 128 * (CREWS + 1)
+    blocks_per_sm = 0
+
+    def __init__(self, variant: Variant) -> None:
+        super().__init__(variant)
+        self.loaders, size = 4 if self.format else 1, SLOTS * self.block_bytes
+
+        @cute.struct
+        class Shared:
+            tiles: cute.struct.Align[cute.struct.MemRange[cutlass.Uint8, size], 1024]
+            holes: cute.struct.MemRange[Int32, SLOTS]
+            ring: cute.struct.MemRange[Int64, 2 * SLOTS]
+
+        self.shared, self.shared_bytes = Shared, ptx.struct_bytes(Shared)
+
+    @cute.jit
+    def run(self, p: ScoreBlocks) -> None:
+        warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
+        shared = SmemAllocator().allocate(self.shared)
+        keys, holes = (
+            shared.tiles.data_ptr().toint(),
+            shared.holes.get_tensor(cute.make_layout(SLOTS)),
+        )
+        ring = make_ring(shared.ring.data_ptr(), SLOTS)
+        tile = ranking.locate_tile(p, ranking.this_job(p)[0], TILE_ROWS)
+        crews = (tile.end_row - tile.first_row + 63) >> 6  # the others have no rows
+        if cute.arch.thread_idx()[0] == 0:
+            ring.initialize(4 * crews, self.loaders)
+        cute.arch.mbarrier_init_fence()
+        cute.arch.sync_threads()
+
+        if warp < 4 * CREWS:
+            cute.arch.setmaxregister_increase(CONSUMER_REGISTERS)
+            if warp < 4 * crews:
+                self.rank(p, tile, ring, keys, holes, 16 * warp)
+        else:
+            cute.arch.setmaxregister_decrease(PRODUCER_REGISTERS)
+            if warp & 3 < self.loaders:
+                self.load_keys(p, tile, ring, keys, holes, warp & 3)
+
+    @cute.jit
+    def load_keys(
+        self, p: ScoreBlocks, tile: Tile, ring: Ring, keys: Int32, holes: cute.Tensor, warp: Int32
+    ) -> None:
+        begin, last = tile.tokens(p)
+        turn = Int32(0)
+        while begin < last:
+            sweep = ranking.next_sweep(p, begin, last)
+            for step in cutlass.range(sweep.first_step, sweep.end_step, unroll=1):
+                chunk, at = (
+                    sweep.keys.after(STEP_KEYS * step),
+                    keys + ring.slot(turn) * self.block_bytes,
+                )
+                found, parts = find_holes(p, chunk), locate_parts(p, chunk, STEP_KEYS)
+                ring.wait_empty(turn)
+                holes[ring.slot(turn)] = found
+                if const_expr(self.format is None):
+                    expect_bytes(ring.full(turn), self.block_bytes)
+                    load_block(p.key_map, *parts, self.block_shape, at, ring.full(turn))
+                else:
+                    self.widen_block(p, "key", chunk, at, warp, self.loaders)
+                    ring.publish(turn)
+                turn += 1
+            begin = sweep.end
+
+    @cute.jit
+    def rank(
+        self,
+        p: ScoreBlocks,
+        tile: Tile,
+        ring: Ring,
+        keys: Int32,
+        holes: cute.Tensor,
+        first_row: Int32,
+    ) -> None:
+        query = ranking.load_queries(p, tile, first_row, self.head_dim)
+        state = ranking.begin_ranking(p, tile, first_row, TILE_ROWS)
+        begin, last = tile.tokens(p)
+        turn = Int32(0)
+        while begin < last:
+            sweep = ranking.next_sweep(p, begin, last)
+            visible = ranking.visible_keys(p, tile, first_row, begin, sweep.end)
+            for step in cutlass.range(sweep.first_step, sweep.end_step, unroll=1):
+                ring.wait_full(turn)
+                found, limit = holes[ring.slot(turn)], visible - STEP_KEYS * step
+                scores = self.scores(query, keys + ring.slot(turn) * self.block_bytes)
+                ring.release(turn)
+                ranking.hide_keys(scores, 0, limit, found)
+                maxima = [ranking.largest(scores, first) for first in (0, 64)]
+                ranking.offer_step(p, state, maxima, step, limit, found)
+                turn += 1
+            begin = sweep.end
+        ranking.write_candidates(p, state, first_row, TILE_ROWS)

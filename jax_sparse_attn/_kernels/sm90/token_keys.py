@@ -1,0 +1,93 @@
+"""The third backward kernel: add dS.T @ Q + P.T @ dO to the float32 sums of the listed tokens.
+
+Those additions bound it, and run three times as fast within L2. So the grid takes one slice of the
+channels for all queries, then the next slice. A block of one warpgroup holds a query's slice of Q
+and dO, and walks its list 64 entries at a time, with all heads summed before they are added.
+"""
+
+import cutlass
+from cutlass import Int32, Uint8, Uint32, cute
+from cutlass.memory import SmemAllocator
+
+from ..catalog import Variant
+from ..common import fragments, items, ptx, token_feed
+from ..common.swizzled import chunk_offset, swizzled_tile, transposed
+from ..common.token_feed import Job, TokenKernel
+from ..signatures.tokens import HEADS, MATRIX_BYTES, VALUE_DIM, Tokens, slice_channels
+from . import wgmma
+
+ENTRIES = 64
+MAX_GROUPS = 2
+
+
+class Kernel(TokenKernel):
+    threads = 128
+    blocks_per_sm = 0
+
+    def __init__(self, variant: Variant) -> None:
+        super().__init__(variant)
+        self.channels = slice_channels(self.head_dim)
+        self.tile_bytes = 2 * 2 * HEADS * self.channels  # a group's Q, above its dO
+        self.shared_bytes = MAX_GROUPS * self.tile_bytes
+
+    @cute.jit
+    def run(self, p: Tokens) -> None:
+        layout = cute.make_layout(self.shared_bytes)
+        tiles = ptx.address_of(SmemAllocator().allocate_tensor(Uint8, layout, byte_alignment=1024))
+        part, slot = ptx.divide(cute.arch.block_idx()[0], p.slots)
+        job, first_channel = Job(p.first_slot + slot, Int32(0), Int32(0)), part * self.channels
+        length = cute.arch.make_warp_uniform(p.top_k_lengths[job.token])
+        for group in cutlass.range(p.head_groups, unroll=1):
+            heads = job._replace(first_head=HEADS * group)
+            self.copy_slices(p, heads, first_channel, tiles + group * self.tile_bytes)
+        cute.arch.cp_async_commit_group()
+        first_entry = 16 * cute.arch.make_warp_uniform(cute.arch.warp_idx())
+        slopes = self.read_slopes(p, slot, Int32(0), first_entry)
+        cute.arch.cp_async_wait_group(0)
+        ptx.fence_async_proxy()
+        cute.arch.sync_threads()
+
+        for entry in cutlass.range(first_entry, length + first_entry, ENTRIES, unroll=1):
+            row = entry + (cute.arch.lane_idx() >> 2)
+            tokens = [job.entry(p, row + 8 * half, length) for half in fragments.HALVES]
+            sums = fragments.zeros(self.channels)
+            for group in cutlass.range(p.head_groups, unroll=1):
+                tile = swizzled_tile(
+                    self.dtype, tiles + group * self.tile_bytes, 2 * HEADS, self.channels
+                )
+                wgmma.start(sums, slopes, transposed(tile), accumulate=True)
+                wgmma.wait()
+                more = group + 1 < p.head_groups
+                following = ptx.select(more, group + 1, 0), ptx.select(more, entry, entry + ENTRIES)
+                slopes = self.read_slopes(p, slot, *following)
+            first_key = job.batch(p) * p.keys
+            rows = [ptx.select(Uint32(x) < Uint32(p.keys), first_key + x, -1) for x in tokens]
+            items.add_rows(p.key_sums, sums, rows, self.head_dim, first_channel, "vectors")
+
+    def copy_slices(self, p: Tokens, job: Job, first_channel: Int32, tile: Int32) -> None:
+        row, chunk = ptx.divide(ptx.fresh("tid.x"), 8)
+        for i, (array, width) in enumerate(((p.query, self.head_dim), (p.d_output, VALUE_DIM))):
+            for first in range(0, HEADS, 16):
+                for panel in range(self.channels // 64):
+                    channel = first_channel + 64 * panel
+                    source = ptx.select(channel < width, job.row(p, first + row), -1)
+                    target = (
+                        tile
+                        + chunk_offset(2 * HEADS, row, chunk + 8 * panel)
+                        + 128 * (i * HEADS + first)
+                    )
+                    token_feed.copy_rows(
+                        array + 2 * channel + 16 * chunk, source, width, target, 0, 1
+                    )
+
+    def read_slopes(self, p: Tokens, slot: Int32, group: Int32, entry: Int32) -> list[Int32]:
+        """Entries past the list's length hold anything; their rows are not added."""
+        source = token_feed.slopes_address(p, slot * p.head_groups + group, entry)
+        later = token_feed.slopes_address(p, slot * p.head_groups + group, entry + ENTRIES)
+        ptx.prefetch_if(entry + ENTRIES < p.padded_top_k, later + 112 * ptx.fresh("laneid"))
+        inside = entry < p.padded_top_k
+        return [
+            w
+            for i in range(8)
+            for w in ptx.load_words_if(inside, source + i * MATRIX_BYTES, 4, ".cs")
+        ]

@@ -1,0 +1,52 @@
+"""The operations that select blocks and train the selector."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from .._cuda import index_loss as loss_kernels
+from .._cuda import select as select_kernels
+from ..reference.index_loss import index_loss
+from ..reference.select import select
+from .operation import Operation, Shapes
+
+
+def _list_shapes(shapes: Shapes, *, top_k: int, **_: Any) -> list[jax.ShapeDtypeStruct]:
+    return [jax.ShapeDtypeStruct((*shapes["query"].shape[:3], top_k), jnp.int32)]
+
+
+def _loss_shapes(shapes: Shapes, **_: Any) -> list[jax.ShapeDtypeStruct]:
+    return [jax.ShapeDtypeStruct(shapes["index_query"].shape[:3], jnp.float32)]
+
+
+SELECT_BLOCKS = Operation(
+    "select_blocks",
+    operands={
+        "query": "bth",
+        **dict.fromkeys(("key", "key_block_scales", "page_table"), "b"),
+        "key_scale": "",
+        **dict.fromkeys(("key_start", "visible", "position"), "bt"),
+    },
+    results=("block_indices",),
+    result_shapes=_list_shapes,
+    reference=select,
+    kernels=select_kernels.select,
+    keys=("key", "key_block_scales"),
+)
+INDEX_LOSS = Operation(
+    "indexer_loss",
+    operands={
+        **dict.fromkeys(("index_query", "query", "teacher_lse", "student_lse"), "bth"),
+        **dict.fromkeys(("index_key", "key"), "b.h"),
+        "block_indices": "bth",
+        **dict.fromkeys(("key_start", "visible"), "bt"),
+    },
+    results=("loss",),
+    result_shapes=_loss_shapes,
+    reference=index_loss,
+    kernels=loss_kernels.loss,
+    keys=("index_key", "key"),
+    differentiable=("index_query", "index_key"),
+    backward_kernels=loss_kernels.gradients,
+)

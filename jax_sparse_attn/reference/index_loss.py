@@ -1,0 +1,57 @@
+"""The indexer's loss over the listed keys, given the lse of both softmaxes.
+
+A key adds p * log(p / q) - p + q. Over all of a query's keys the last two terms cancel, leaving
+KL(p || q); with them, each key's own derivative is the true one, so keys can come a range at a
+time.
+"""
+
+import jax
+import jax.numpy as jnp
+
+from .block_sparse import attended_keys
+from .chunks import map_tokens
+from .softmax import compute_dtype
+
+
+def index_loss(
+    index_query: jax.Array,  # [B, T, K, Hi]
+    index_key: jax.Array,  # [B, S, K, Hi]
+    query: jax.Array,  # [B, T, N, H]
+    key: jax.Array,  # [B, S, K, H]
+    teacher_lse: jax.Array,  # [B, T, N]
+    student_lse: jax.Array,  # [B, T, K]
+    block_indices: jax.Array,
+    key_start: jax.Array,
+    visible: jax.Array,
+    *,
+    block_size: int,
+    scale: float,
+    index_scale: float,
+) -> tuple[jax.Array]:
+    """Return the loss [B, T, K]."""
+    if 0 in (query.size, key.size, block_indices.size):
+        return (jnp.zeros(index_query.shape[:3], jnp.float32),)
+    (kv_heads, top_k), size = block_indices.shape[2:], min(block_size, key.shape[1])
+    dtype = compute_dtype(index_query)
+    keys = key.astype(dtype), index_key.astype(dtype)
+
+    def token_loss(row: jax.Array, *token: jax.Array) -> jax.Array:
+        q, index_q, teacher, student, blocks, start, count = token
+        positions, mask = attended_keys(blocks, count, size)
+        index = row, jnp.where(mask, start + positions, 0), jnp.arange(kv_heads)[:, None]
+        live = mask.any(-1)[:, None, None]
+
+        def log_weights(q: jax.Array, k: jax.Array, lse: jax.Array, scale: float) -> jax.Array:
+            q = jnp.where(live, q.reshape(kv_heads, -1, q.shape[-1]).astype(dtype), 0)
+            k = jnp.where(mask[..., None], k[index], 0)
+            logits = scale * jnp.einsum("kgh,kjh->kgj", q, k, precision="highest")
+            return jnp.where(mask[:, None], logits - lse.reshape(kv_heads, -1, 1), 0)
+
+        p = jnp.exp(log_weights(q, keys[0], teacher, scale)).mean(1)
+        log_q = log_weights(index_q, keys[1], student, index_scale)[:, 0]
+        terms = p * (jnp.log(jnp.where(p == 0, 1, p)) - log_q) - p + jnp.exp(log_q)
+        return jnp.where(mask, terms, 0).sum(-1).astype(jnp.float32)
+
+    tokens = query, index_query, teacher_lse, student_lse, block_indices, key_start, visible
+    widest = max(kv_heads * (key.shape[-1] + index_key.shape[-1]), query.shape[2])
+    return (map_tokens(token_loss, *tokens, elements=top_k * size * widest),)

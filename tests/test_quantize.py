@@ -1,0 +1,95 @@
+"""The quantized formats, against bytes worked out from their definitions."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jax_sparse_attn as jsa
+
+CODES = np.array([0x10, 0x32, 0x54, 0x76, 0x98, 0xBA, 0xDC, 0xFE], np.uint8)
+VALUES = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
+
+
+def e4m3(byte):
+    exponent, mantissa = byte >> 3, byte & 7
+    return np.where(exponent > 0, (8 + mantissa) * 2.0 ** (exponent - 10), mantissa * 2.0**-9)
+
+
+def test_nvfp4_from_bytes():
+    scales = np.array([0x38, 0x7E, 0x01], np.uint8)  # 1, 448 and 2 ** -9
+    cache = jsa.Quantized.from_nvfp4(np.tile(CODES, 3), scales, 0.25)
+    assert (cache.shape, cache.format) == ((48,), "nvfp4")
+    np.testing.assert_array_equal(cache.dequantize(), np.outer([0.25, 112, 2**-11], VALUES).ravel())
+
+
+@pytest.mark.parametrize("shape", [(130, 1, 8), (3, 50, 2, 5), (1, 1)])
+def test_the_128x4_layout(shape):
+    rows, columns = int(np.prod(shape[:-1])), shape[-1]
+    scales, tiles = np.random.default_rng(0).integers(0, 127, (rows, columns)), -(-columns // 4)
+    stored, (r, c) = np.full(512 * tiles * -(-rows // 128), 127, np.uint8), np.indices(scales.shape)
+    stored[512 * (r // 128 * tiles + c // 4) + 16 * (r % 32) + 4 * (r % 128 // 32) + c % 4] = scales
+    cache = jsa.Quantized.from_nvfp4(np.tile(CODES, shape), stored, 2, scale_layout="128x4")
+    want = 2 * e4m3(scales)[..., None] * VALUES
+    np.testing.assert_array_equal(cache.dequantize().reshape(want.shape), want)
+
+
+def test_nvfp4_rounds_to_nearest_even_and_saturates():
+    x = np.array([6, 0.25, 0.26, 0.75, 1.25, 1.75, 2.5, 3.5, 5, 5.1, -0.74, -2.6, 0, 0, 0, 0], "f4")
+    want = [6, 0, 0.5, 1, 1, 2, 2, 4, 4, 6, -0.5, -3, 0, 0, 0, 0]
+    np.testing.assert_array_equal(jsa.quantize(x, "nvfp4", tensor_scale=1).dequantize(), want)
+    for format, largest in (("nvfp4", 2688), ("fp8", 448)):
+        huge = jsa.quantize(np.full(16, -np.inf), format, tensor_scale=1)
+        np.testing.assert_array_equal(huge.dequantize(), -largest)
+
+
+@pytest.mark.parametrize(
+    ("format", "largest", "error"), [("fp8", 448, 1 / 16), ("nvfp4", 2688, 0.2)]
+)
+def test_default_scales(format, largest, error):
+    x = np.random.default_rng(0).standard_normal((50, 64), "f4")
+    x[0, 0], x[1] = np.nan, 0
+    cache = jax.jit(functools.partial(jsa.quantize, format=format))(x)
+    np.testing.assert_allclose(cache.tensor_scale, np.nanmax(np.abs(x)) / largest, rtol=1e-6)
+    assert np.isnan(cache.dequantize()[0, 0])
+    assert (np.abs(cache.dequantize() - x).max(1) <= error * np.abs(x).max(1))[1:].all()
+    assert (jsa.quantize(x[1], format).dequantize(jnp.bfloat16) == 0).all()
+
+
+@pytest.mark.parametrize("format", ["fp8", "nvfp4"])
+def test_appending_is_in_place(format):
+    new = np.random.default_rng(0).standard_normal((2, 2, 32), "f4")
+    cache = jsa.quantize(jnp.zeros((500, 16, 2, 32)), format, tensor_scale=0.01)
+    where = np.array([7, 400]), np.array([3, 15])
+    append = jax.jit(lambda cache, x: cache.at[where].set(x), donate_argnums=0)
+    pointer, cache = cache.data.unsafe_buffer_pointer(), append(cache, new)
+    assert cache.data.unsafe_buffer_pointer() == pointer
+    want = np.zeros(cache.shape, "f4")
+    want[where] = jsa.quantize(new, format, tensor_scale=0.01).dequantize()
+    np.testing.assert_array_equal(cache.dequantize(), want)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: jsa.quantize(np.ones(16), "int4"), "format must be 'fp8' or 'nvfp4', got 'int4'"),
+        (lambda: jsa.quantize(np.ones(24), "nvfp4"), "multiple of 16, got .24"),
+        (lambda: jsa.quantize(np.ones(16), "fp8", tensor_scale=[1, 2]), "must be a scalar"),
+        (lambda: jsa.quantize(np.ones((2, 16)), "fp8").at[0].set(np.ones(1)), "cache's H of 16"),
+        (lambda: jsa.Quantized.from_nvfp4(np.int32(CODES), CODES[:1], 1), "data must be .* uint8"),
+        (lambda: jsa.Quantized.from_nvfp4(CODES, CODES, 1), r"block_scales must have shape \[1\]"),
+        (
+            lambda: jsa.Quantized.from_nvfp4(CODES, CODES, 1, scale_layout="128x4"),
+            "512 bytes, got 8",
+        ),
+        (
+            lambda: jsa.Quantized.from_nvfp4(CODES, CODES, 1, scale_layout="8x4"),
+            "scale_layout must",
+        ),
+    ],
+)
+def test_bad_arguments(call, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        call()
