@@ -33,6 +33,9 @@ inline void Check(CUresult result, const char* call) {
   if (result == CUDA_ERROR_NO_BINARY_FOR_GPU) {
     message += "; the program was lowered for another GPU, so check Config.arch";
   }
+  if (result == CUDA_ERROR_INVALID_IMAGE) {
+    message += "; the cubin is damaged or too new for the driver, so reinstall one or the other";
+  }
   throw std::runtime_error(message);
 }
 

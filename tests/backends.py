@@ -19,6 +19,7 @@ class Backend:
     family: Family | None = None  # None is the reference
     schedule: Schedule | None = None  # if it is emulated
     full_only: bool = False
+    arch: str = "sm_100"  # that is emulated
 
     def marks(self):
         return [pytest.mark.gpu] * bool(self.family) + [pytest.mark.full] * self.full_only
@@ -28,7 +29,7 @@ class Backend:
 
     def options(self, **config):
         """The keyword arguments that select this implementation."""
-        arch = "sm_100" if self.schedule else None
+        arch = self.arch if self.schedule else None
         return {
             "implementation": "cuda" if self.family else "reference",
             "config": jsa.Config(arch=arch, portable=self.family == PORTABLE, **config),

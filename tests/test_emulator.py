@@ -6,17 +6,21 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax.numpy as jnp
 import pytest
 
 import built
 import emulator
-from backends import EMULATED
+from backends import EMULATED, Backend
 from cases import make_case
+from emulator import Schedule
 from emulator.planted import FAULTS
 from emulator.rewrite import Unsupported, rewrite
-from jax_sparse_attn._kernels.catalog import CATALOG, SM100
+from jax_sparse_attn._kernels.catalog import CATALOG, PORTABLE, SM100
 from oracle import assert_bit_equal, assert_right
+from paging import run_on_cache
 from test_conformance import LAYOUTS
+from test_gradients import check as check_gradients
 
 TCGEN05 = [variant for variant in CATALOG if variant.folder == "sm100"]
 
@@ -72,3 +76,14 @@ def test_planted_faults_are_caught(name):
     )
     assert re.search(FAULTS[name][1], child.stdout), child.stdout[-3000:]
     assert (child.returncode == 0) == (name == "none")
+
+
+@pytest.mark.gpu
+def test_the_code_that_only_sm_80_runs():
+    """It has no fp8 conversion and no vector additions, so its PTX has other ways to do both."""
+    backend = Backend("sm_80", PORTABLE, Schedule(), arch="sm_80")
+    with backend.activate():
+        check_gradients(backend, make_case())
+        for queries, format, dtype in ((1, "fp8", "bfloat16"), (20, "nvfp4", "float16")):
+            case = make_case(queries=queries, head_dim=128, dtype=jnp.dtype(dtype))
+            assert_right(*run_on_cache(backend, case, format=format))

@@ -22,7 +22,6 @@ from jax_sparse_attn import _native
 from jax_sparse_attn._cuda import installed
 from jax_sparse_attn._cuda.program import Program
 from jax_sparse_attn._kernels.build import cache_directory
-from jax_sparse_attn._kernels.catalog import SM100
 from jax_sparse_attn._kernels.signatures import parameter_kinds
 from poison import poisoned_results
 
@@ -90,11 +89,11 @@ def _stand_in(variant, ptx):
 
 @contextlib.contextmanager
 def emulate(schedule, edit=lambda variant, ptx: ptx):
-    """Within this block, calls with `Config(arch="sm_100")` run on Hopper, after `edit`."""
+    """Within this block, calls for any `Config.arch` run on Hopper, after `edit`."""
     launch = Program.launch
 
     def launch_emulated(program, kernel, blocks, values):
-        if (variant := kernel.variant).arch in SM100.archs:
+        if (variant := kernel.variant).arch != "sm_90a":
             ptx = edit(variant, built.ptx(variant))
             kernel = _stand_in(variant, ptx)
             if "tcgen05" in ptx:

@@ -1,0 +1,108 @@
+"""Train the model to recall facts that lie far outside the local block.
+
+Every block but the last hides one fact, a token that pairs a name with a value, among filler. The
+last block asks for names. A list has room for the query's own block and one more, so the model can
+answer only if the indexer finds the fact's block.
+"""
+
+import argparse
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import nnx
+from tqdm import tqdm
+
+from generate import generate
+from model import Model, Sizes
+
+NAMES, VALUES, FILLERS = 8, 4, 4  # the vocabulary: values, filler, questions, and then facts
+QUESTIONS = VALUES + FILLERS
+FACTS = QUESTIONS + NAMES
+VOCABULARY = FACTS + NAMES * VALUES
+
+
+class Batch(NamedTuple):
+    tokens: Any  # [B, T]
+    answers: Any  # [B, block_size], for the last block
+    blocks: Any  # where each answer's fact is
+
+
+class Progress(NamedTuple):
+    loss: float
+    index_loss: float
+    accuracy: float
+    recall: float  # how often the last layer's indexer chose the fact's block
+
+
+def make_batch(rng: np.random.Generator, batch: int, blocks: int, block_size: int) -> Batch:
+    tokens = rng.integers(VALUES, QUESTIONS, (batch, blocks, block_size))
+    names = rng.random((batch, NAMES)).argsort()[:, : blocks - 1]
+    values, row = rng.integers(0, VALUES, names.shape), np.arange(batch)[:, None]
+    places = rng.integers(0, block_size, names.shape)
+    tokens[row, np.arange(blocks - 1), places] = FACTS + names * VALUES + values
+    asked = rng.integers(0, blocks - 1, (batch, block_size))
+    tokens[:, -1] = QUESTIONS + names[row, asked]
+    return Batch(tokens.reshape(batch, -1), values[row, asked], asked)
+
+
+@nnx.jit(static_argnames="dense")
+def train_step(model: Model, optimizer: nnx.Optimizer, batch: Batch, dense: bool) -> Any:
+    def objective(model: Model) -> Any:
+        logits, reports = model(batch.tokens, dense=dense)
+        asking = np.s_[:, -model.sizes.block_size :]
+        loss = optax.softmax_cross_entropy_with_integer_labels(logits[asking], batch.answers).mean()
+        index_loss = jnp.stack([report.index_loss for report in reports]).sum()  # type: ignore[misc]
+        found = (reports[-1].blocks[asking] == batch.blocks[..., None, None]).any((-2, -1))
+        right = logits[asking].argmax(-1) == batch.answers
+        return loss + index_loss, (loss, index_loss, right.mean(), found.mean())
+
+    gradients, figures = nnx.grad(objective, has_aux=True)(model)
+    optimizer.update(model, gradients)
+    return figures
+
+
+def train(model: Model, steps: int, batch: int, blocks: int) -> Iterator[Progress]:
+    """Attention is dense for the first two thirds, while the indexer learns to imitate it."""
+    rng, rate = (
+        np.random.default_rng(0),
+        optax.warmup_cosine_decay_schedule(0, 1e-2, steps // 10, steps, 1e-3),
+    )
+    optimizer = nnx.Optimizer(model, optax.adam(rate, b2=0.95), wrt=nnx.Param)
+    for step in range(steps):
+        data = make_batch(rng, batch, blocks, model.sizes.block_size)
+        yield Progress(*map(float, train_step(model, optimizer, data, dense=3 * step < 2 * steps)))
+
+
+def setting(tiny: bool, **sizes: Any) -> tuple[Model, dict[str, int]]:
+    """A fresh model, and the arguments for `train`."""
+    small = dict(width=32, head_dim=16, block_size=8, dtype=jnp.float32) if tiny else {}
+    model = Model(Sizes(VOCABULARY, **{"layers": 1} | small | sizes), nnx.Rngs(0))
+    return model, dict(steps=300, batch=32 if tiny else 64, blocks=5 if tiny else 8)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--tiny", action="store_true", help="small enough for a CPU, and the default there"
+    )
+    parser.add_argument("--implementation", choices=("cuda", "reference"))
+    arguments = parser.parse_args()
+    tiny = arguments.tiny or jax.default_backend() == "cpu"
+    if tiny and arguments.implementation == "cuda":
+        parser.error("the tiny model has sizes that only the reference serves")
+    model, plan = setting(tiny, implementation="reference" if tiny else arguments.implementation)
+    for step, now in enumerate(tqdm(train(model, **plan), total=plan["steps"], disable=None), 1):
+        if step == 1 or step % 50 == 0:
+            figures = (f"{name} {value:.3f}" for name, value in now._asdict().items())
+            tqdm.write(f"step {step:3}: " + ", ".join(figures))
+    data = make_batch(np.random.default_rng(1), 8, plan["blocks"], model.sizes.block_size)
+    [logits] = generate(model, jnp.asarray(data.tokens), steps=1)
+    print(f"from a paged cache it answers {logits.argmax(-1)}; right is {data.answers[:, -1]}")
+
+
+if __name__ == "__main__":
+    main()
