@@ -22,7 +22,7 @@ def _stored(x: jax.Array, format: Any) -> Any:
 
 
 def decode(
-    batch: int, format: Any, context: int = 65536, sequences: int = 64, steps: int = 64
+    batch: int, format: Any, context: int = 65536, sequences: int = 64, steps: int = 128
 ) -> Job:
     """Each step's output is the next one's query. Each has fresh lists and other sequences."""
     rng, pages = np.random.default_rng(0), context // BLOCK

@@ -7,13 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ._accuracy import TOLERANCE, sampled_error
+from ._accuracy import TOLERANCE, roundings, sampled_error
 from ._attention import block_sparse_attention
 from ._combine import combine
 from ._config import Config
 from ._cuda.block_sparse import choose
 from ._cuda.target import Unsupported, find_target
 from ._timing import median_seconds
+from ._token_attention import token_sparse_attention
 
 BLOCK = 128
 
@@ -47,15 +48,31 @@ def _attend_in_two_parts(*operands: jax.Array, **options: Any) -> jax.Array:
     return combine(outputs, residuals, **options)[0]
 
 
+def _passes(name: str, error: float) -> bool:
+    verdict = "ok" if error <= TOLERANCE else "FAILED"
+    print(f"{name}: {verdict}; {error:.1f} roundings from the reference, limit {TOLERANCE}")
+    return verdict == "ok"
+
+
+def check_tokens(**options: Any) -> bool:
+    query, key_value = (
+        jax.random.normal(jax.random.key(0), shape, jnp.bfloat16)
+        for shape in ((150, 64, 576), (4000, 1, 576))
+    )
+    lists = np.random.default_rng(0).integers(0, 4000, (150, 1, 200))
+    exact = query.astype(jnp.float32), key_value.astype(jnp.float32)
+    want = token_sparse_attention(*exact, lists, implementation="reference")
+    got = token_sparse_attention(query, key_value, lists, **options)
+    return _passes("token-sparse attention", roundings(got, want))
+
+
 def check_and_time(operands: list[jax.Array], **options: Any) -> bool:
     """Print how right and how fast the implementation in `options` is; return if it is right."""
     sparse = jax.jit(functools.partial(block_sparse_attention, is_causal=True, **options))
     in_parts = jax.jit(functools.partial(_attend_in_two_parts, **options))
     for name, function in (("attention", sparse), ("combine", in_parts)):
         error = sampled_error(function(*operands), *operands)
-        verdict = "ok" if error <= TOLERANCE else "FAILED"
-        print(f"{name}: {verdict}; {error:.1f} roundings from the reference, limit {TOLERANCE}")
-        if verdict != "ok":
+        if not _passes(name, error):
             return False
 
     backend: Any = "cudnn" if options["implementation"] == "cuda" else "xla"
@@ -91,4 +108,5 @@ def check_family(name: str) -> bool:
     if not family or family.name != name:
         print(f"FAILED: this GPU does not run the {name} kernels")
         return False
-    return check_and_time(operands, implementation="cuda", config=config)
+    passed = check_and_time(operands, implementation="cuda", config=config)
+    return passed and (config.portable or check_tokens(implementation="cuda", config=config))

@@ -27,7 +27,9 @@ def median_seconds(
         _seconds_per_call(function, 1)  # compiles
         calls[name] = min(200, max(1, round(SAMPLE_SECONDS / _seconds_per_call(function, 1))))
     samples: dict[str, list[float]] = {name: [] for name in functions}
+    order = list(functions)
     for _ in rounds:
-        for name, function in functions.items():
-            samples[name].append(_seconds_per_call(function, calls[name]))
+        for name in order:
+            samples[name].append(_seconds_per_call(functions[name], calls[name]))
+        order.append(order.pop(0))
     return {name: statistics.median(times) for name, times in samples.items()}

@@ -98,9 +98,33 @@ def test_benchmark_refuses_bad_input(tmp_path, arguments, message):
     assert "Traceback" not in result.stderr
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/api.md", "docs/training.md", "docs/serving.md"]
+)
 def test_the_manual_runs(tmp_path, page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)
     assert blocks
-    result = python("-W", "error", "-c", "\n".join(blocks), cwd=tmp_path)
+    devices = "import jax; jax.config.update('jax_num_cpu_devices', 2)"
+    result = python("-W", "error", "-c", "\n".join([devices, *blocks]), cwd=tmp_path)
     assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize(
+    ("script", "cases"),
+    [
+        ("block_sparse", ["tiny", "--backward", "fast", "--peers"]),
+        ("indexer", ["tiny", "tiny-select", "tiny-layer"]),
+        ("decode", ["tiny", "tiny-prefill"]),
+        ("token_sparse", ["tiny"]),
+        ("sweep", ["tiny"]),
+    ],
+)
+def test_every_benchmark_checks_and_times(tmp_path, script, cases):
+    result = python(
+        ROOT / f"benchmarks/{script}.py", "--rounds", 1, "--json", "out", *cases, cwd=tmp_path
+    )
+    assert result.returncode == 0, result.stderr
+    records = json.loads((tmp_path / "out").read_text())["cases"]
+    assert [r["case"] for r in records if r["seconds"]["ours"] > 0] == [
+        c for c in cases if "tiny" in c
+    ]

@@ -113,7 +113,8 @@ def _add_pass(
 
     program.zero(values[ZEROED_TABLES[0]], list(schedule.offsets().values())[len(ZEROED_TABLES)])
     launch("plan_tiles", tiles)
-    launch("plan_buckets", segments)
+    if schedule.has_strays:
+        launch("plan_buckets", segments)
     launch("plan_rounds", 1)
     if schedule.has_strays:
         program.launch_threads(kernels["plan_slabs"], values["tokens"] * problem.top_k, values)

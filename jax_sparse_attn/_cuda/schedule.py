@@ -13,7 +13,7 @@ from .workspace import ALIGNMENT, ceil_div, lay_out
 SEGMENT_QUERY_BYTES = 16 << 20  # a segment's queries stay in L2 while partials stream through it
 MAX_TABLE_BYTES = 1 << 30  # with MAX_PASS_SLABS, keeps every index into the tables within int32
 MAX_PASS_SLABS = 1 << 23
-ZEROED_TABLES = ("tile_counter", "bucket_size", "bucket_fill")  # first in the workspace
+ZEROED_TABLES = ("tile_counter", "segment_slab", "bucket_size", "bucket_fill")  # come first
 
 
 class Problem(NamedTuple):
@@ -100,11 +100,11 @@ class Schedule:
         buckets, slabs = segments * self.buckets, segments * self.segment_slabs
         words = {
             "tile_counter": segments,  # one for each round; there are no more rounds than segments
+            "segment_slab": segments,
             "bucket_size": buckets,
             "bucket_fill": buckets,
             "bucket_key": buckets,
             "bucket_slab": buckets,
-            "segment_slab": segments,
             "rounds": (segments + 1) * ROUND_WORDS,
             "runs": tokens * RUN_WORDS,
             "steps": tokens * problem.top_k * problem.tiling.step_words,

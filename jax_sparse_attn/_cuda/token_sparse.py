@@ -104,11 +104,11 @@ def attend(arrays: Arrays, config: Config, *, value_dim: int, scale: float) -> l
     )
     values |= program.places | dict(splits=splits, split_entries=CHUNK * split_chunks)
     program.launch(kernel, jobs * splits, values)
+    called = program.call()
+    parts = [called[name] for name in ("output", "lse", "max_logits")]
     if splits == 1:
-        return list(program.call().values())
-    outputs, residuals, largest = (
-        x.reshape(splits, -1, *x.shape[1:]) for x in program.call().values()
-    )
+        return parts
+    outputs, residuals, largest = (x.reshape(splits, -1, *x.shape[1:]) for x in parts)
     return [*combine(arrays | {"outputs": outputs, "residuals": residuals}, config), largest.max(0)]
 
 

@@ -87,13 +87,18 @@ def round_weights(scores: cute.Tensor, dtype: Any) -> list[Int32]:
     return ptx.pack(dtype, [scores[i] for i in range(cute.size(scores))])
 
 
+def _any_outgrows(candidates: Sequence[Float32], peak: cute.Tensor) -> Boolean:
+    moves = [softmax.outgrows(candidates[half], peak[half]) for half in HALVES]
+    return cute.arch.vote_any_sync(moves[0] | moves[1])
+
+
 @cute.jit
 def raise_peaks(rows: Any, candidates: Sequence[Float32]) -> None:
     """`rows` is a `Rows`, or another holder of sums with its `rescale`."""
     for half in range_constexpr(2):  # a row's first keys have nothing to rescale
         rows.peak[half] = ptx.select(rows.peak[half] == -ptx.INF, candidates[half], rows.peak[half])
-    moves = [softmax.outgrows(candidates[half], rows.peak[half]) for half in HALVES]
-    if cute.arch.vote_any_sync(moves[0] | moves[1]):
+    # Runs at most once. An `if` would become predicates, and then every step pays for rescaling.
+    while _any_outgrows(candidates, rows.peak):
         factors = []
         for half in range_constexpr(2):
             rows.peak[half], factor = softmax.move_peak(candidates[half], rows.peak[half])

@@ -52,14 +52,15 @@ def make_ring(barriers: cute.Pointer, slots: int) -> Ring:
     return Ring(cute.make_tensor(barriers, cute.make_layout((slots, 2))))
 
 
-def _as_warp(instruction: str, barrier: cute.Pointer) -> None:
+def _as_warp(instruction: str, barrier: cute.Pointer, condition: Any = True) -> None:
     cute.arch.sync_warp()
-    ptx.asm(f"{{ .reg .pred p; elect.sync _|p, -1; @p {instruction}; }}", barrier.toint())
+    elect = ".reg .pred p; elect.sync _|p, -1; setp.ne.and.b32 p, $1, 0, p;"
+    ptx.asm(f"{{ {elect} @p {instruction}; }}", barrier.toint(), condition)
 
 
-def arrive_as_warp(barrier: cute.Pointer, arrivals: int = 1) -> None:
+def arrive_as_warp(barrier: cute.Pointer, arrivals: int = 1, condition: Any = True) -> None:
     """Arrive after all that the warp's threads have done so far."""
-    _as_warp(f"mbarrier.arrive.shared::cta.b64 _, [$0], {arrivals}", barrier)
+    _as_warp(f"mbarrier.arrive.shared::cta.b64 _, [$0], {arrivals}", barrier, condition)
 
 
 def arrive_after_copies(barrier: cute.Pointer) -> None:

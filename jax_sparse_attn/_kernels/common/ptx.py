@@ -99,9 +99,14 @@ def step_address(address: Int64, count: Int32, size: int) -> Int64:
     return asm(f"mad.wide.s32 $0, $2, {size}, $1;", address, count, outputs=[Int64])[0]
 
 
-def load(address: Int64, kind: type = Int32) -> Any:
-    """Read 32 bits that no thread of this kernel writes."""
-    return asm("ld.global.nc.b32 $0, [$1];", address, outputs=[kind], pure=True)[0]
+def load(address: Int64, kind: type = Int32, width: str = "b32") -> Any:
+    """Read up to 32 bits that no thread of this kernel writes."""
+    return asm(f"ld.global.nc.{width} $0, [$1];", address, outputs=[kind], pure=True)[0]
+
+
+def load_words(address: Int64, count: int) -> list[Int32]:
+    text = f"ld.global.nc{_vector(count)}.b32 {operands(0, count)}, [${count}];"
+    return asm(text, address, outputs=[Int32] * count)
 
 
 def load_if(condition: Any, address: Int64, default: Any, kind: str = "b32") -> Any:

@@ -19,13 +19,13 @@ NVFP4_SHIFT = 8  # its values come out this many powers of two too small, so tha
 Raw = tuple[list[Int32], Int32]  # some channels' bits, and their block scales
 
 
-def _permute(a: Int32, b: Int32 | int, selector: int) -> Int32:
+def permute(a: Int32, b: Int32 | int, selector: int) -> Int32:
     return ptx.asm(f"prmt.b32 $0, $1, $2, {selector};", a, b, outputs=[Int32], pure=True)[0]
 
 
 def interleave(a: Int32, b: Int32) -> list[Int32]:
     """The two low halves, and the two high halves."""
-    return [_permute(a, b, 0x5410), _permute(a, b, 0x7632)]
+    return [permute(a, b, 0x5410), permute(a, b, 0x7632)]
 
 
 class Widener(ptx.Static):
@@ -78,7 +78,7 @@ class Widener(ptx.Static):
 
     def _from_fp8(self, word: Int32, half: int) -> Int32:
         if not self.has_fp8:
-            pair = _permute(word, 0, (0x1404, 0x3424)[half])
+            pair = permute(word, 0, (0x1404, 0x3424)[half])
             size = pair & 0x7F007F00
             bits = pair ^ size | size >> (11 - self.mantissa)
             nan = ((size + 0x01000100) >> 15 & 0x00010001) * 0x7FFF
@@ -93,12 +93,18 @@ class Widener(ptx.Static):
         """A code's three low bits, as a float's lowest exponent and highest mantissa bits."""
         widened, place = [], self.mantissa - 1
         for selector in (0x5410, 0x7632):
-            both = _permute(word, word >> 4, selector)  # even channels low, odd ones high
+            both = permute(word, word >> 4, selector)  # even channels low, odd ones high
             for at in (0, 8):
                 size = both << (place - at) if place >= at else both >> (at - place)
                 bits = size & (0x70007 << place) | both << (12 - at) & -0x7FFF8000
                 widened.append(self.multiply(bits, factor))
         return widened
+
+    def block_factors(self, scales: Int32) -> Int32:
+        """What codes, read as floats with the lowest exponents, need for two block scales."""
+        return self.multiply(
+            self._from_fp8(scales, 0), self._power_of_two(self.bias - 1 - NVFP4_SHIFT)
+        )
 
     def widen(self, raw: Raw) -> list[Int32]:
         """Two channels to a word, in order."""
@@ -106,9 +112,7 @@ class Widener(ptx.Static):
         if self.format == "fp8":
             return [self._from_fp8(word, half) for word in words for half in (0, 1)]
         if self.format == "nvfp4":
-            power = self._power_of_two(self.bias - 1 - NVFP4_SHIFT)
-            pair = self.multiply(self._from_fp8(scales, 0), power)
-            factors = interleave(pair, pair)
+            factors = interleave(*[self.block_factors(scales)] * 2)
             return [
                 x for i, word in enumerate(words) for x in self._from_fp4(word, factors[i // 2])
             ]

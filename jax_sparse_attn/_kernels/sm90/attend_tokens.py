@@ -20,7 +20,7 @@ from cutlass.memory import SmemAllocator
 
 from ..catalog import Variant
 from ..common import fragments, ptx, token_feed, token_softmax
-from ..common.pipeline import Ring, make_ring
+from ..common.pipeline import Ring, arrive_as_warp, make_ring
 from ..common.swizzled import chunk_offset, store_strip, swizzled_tile, transposed
 from ..common.token_feed import Feed, TokenKernel
 from ..signatures.tokens import CHUNK, HEADS, VALUE_DIM, Tokens
@@ -117,13 +117,13 @@ class Kernel(TokenKernel):
         turn, sent, (first, end, stride) = Int32(0), Int32(0), token_feed.job_range(p)
         for index in cutlass.range(first, end, stride, unroll=1):
             query = self.take_queries(shared, turn, first_row)
-            rows, last = token_softmax.empty_token_rows(), Boolean(False)
+            rows, last, held = token_softmax.empty_token_rows(), Boolean(False), Boolean(False)
             turn += 2
             while ~last:
                 shared.feed.ring.wait_full(turn)
                 ptx.fence_async_proxy()
-                scores = self.scores(shared, turn, query)
                 counted, last = shared.feed.read(turn)
+                scores = self.scores(shared, turn, query, sent - 1, held)
                 factors = rows.step(p, scores, counted)
                 shared.weight_ring.wait_empty(sent)
                 store_strip(
@@ -133,15 +133,20 @@ class Kernel(TokenKernel):
                 if last:
                     final = rows.finish(p, token_feed.locate_job(p, index), first_row)
                     ptx.store_shared(shared.my_factors(sent, first_row) + 8, final)
-                ptx.fence_async_proxy()
-                shared.weight_ring.publish(sent)
+                    ptx.fence_async_proxy()
+                    shared.weight_ring.publish(sent)
+                held = Boolean(True)
                 turn += 1
                 sent += 1
 
-    def scores(self, shared: Shared, turn: Int32, query: list[Int32]) -> cute.Tensor:
+    def scores(
+        self, shared: Shared, turn: Int32, query: list[Int32], previous: Int32, held: Boolean
+    ) -> cute.Tensor:
+        """The previous weights are held back until here, so that P @ V overlaps the softmax."""
         scores = fragments.accumulator(CHUNK)
         tail = swizzled_tile(self.dtype, shared.query_tail, HEADS, self.tail)
         wgmma.start(scores, query, self.chunk(shared.feed, turn, 0, HELD))
+        arrive_as_warp(shared.weight_ring.full(previous), condition=held)
         wgmma.start(scores, tail, self.chunk(shared.feed, turn, HELD, self.tail), accumulate=True)
         wgmma.wait()
         return scores
