@@ -14,6 +14,7 @@ from suite import Job, implementation, normal
 from workloads import Workload
 
 HEADS, KV_HEADS, HEAD_DIM, TOP_K, BLOCK = 64, 4, 128, 16, 128
+LAPS = 32  # of the steps in one call, to hide the host; even at batch 1 a lap far exceeds L2
 BYTES = {None: 2, "fp8": 1, "nvfp4": 9 / 16}
 
 
@@ -22,7 +23,7 @@ def _stored(x: jax.Array, format: Any) -> Any:
 
 
 def decode(
-    batch: int, format: Any, context: int = 65536, sequences: int = 64, steps: int = 128
+    batch: int, format: Any, context: int = 65536, sequences: int = 64, steps: int = 32
 ) -> Job:
     """Each step's output is the next one's query. Each has fresh lists and other sequences."""
     rng, pages = np.random.default_rng(0), context // BLOCK
@@ -56,19 +57,21 @@ def decode(
             )
         return query
 
-    ours = partial(jax.jit(partial(run, **implementation())), query, pools, lengths)
-    want = run(query, pools, lengths, inputs[:1], implementation="reference").astype(jnp.float32)
+    ours = partial(run, **implementation())
+    first = query, pools, lengths, inputs[:1]
+    want = jax.jit(partial(run, implementation="reference"))(*first).astype(jnp.float32)
+
+    @jax.jit
+    def repeated(query: jax.Array, *rest: Any) -> jax.Array:
+        return jax.lax.fori_loop(0, LAPS, lambda _, query: ours(query, *rest), query)
+
     size = 2 * batch * KV_HEADS * min(TOP_K, pages) * BLOCK * HEAD_DIM * BYTES[format]
     description = (
         f"a step at batch {batch}, context {context:,}, pages of {BLOCK}, {format or 'bfloat16'}"
     )
+    functions = {"ours": partial(repeated, query, pools, lengths, inputs)}
     return Job(
-        description,
-        {"ours": partial(ours, inputs)},
-        roundings(ours(inputs[:1]), want),
-        0,
-        size,
-        steps,
+        description, functions, roundings(jax.jit(ours)(*first), want), 0, size, steps * LAPS
     )
 
 

@@ -1,4 +1,4 @@
-"""A small language model with MSA layers, in Flax NNX. One code path trains it and serves it."""
+"""A small model of MSA layers alone, in Flax NNX. One code path trains it and serves it."""
 
 import dataclasses
 from typing import Any, NamedTuple
@@ -46,12 +46,13 @@ class Report(NamedTuple):
 
 
 def rotate(x: jax.Array, positions: jax.Array) -> jax.Array:
-    """Rotary positions on the first quarter of the channels, so that the rest match by content."""
+    """Normalize each head, and give a quarter of its channels rotary positions."""
+    dtype, x = x.dtype, jax.nn.standardize(x.astype(jnp.float32), mean=0.0)
     pairs = x.shape[-1] // 8
     angles = positions[..., None, None] * 100.0 ** (-jnp.arange(pairs) / pairs)
     a, b, rest = jnp.split(x, (pairs, 2 * pairs), axis=-1)
     cos, sin = jnp.cos(angles), jnp.sin(angles)
-    return jnp.concatenate([a * cos - b * sin, a * sin + b * cos, rest], axis=-1).astype(x.dtype)
+    return jnp.concatenate([a * cos - b * sin, a * sin + b * cos, rest], axis=-1).astype(dtype)
 
 
 class Attention(nnx.Module):
@@ -61,7 +62,8 @@ class Attention(nnx.Module):
                 sizes.width, (heads, sizes.head_dim), dtype=sizes.dtype, rngs=rngs
             )
 
-        self.sizes, self.query = sizes, project(sizes.heads)
+        self.sizes, self.norm = sizes, nnx.RMSNorm(sizes.width, rngs=rngs)
+        self.query = project(sizes.heads)
         self.key, self.value = project(sizes.kv_heads), project(sizes.kv_heads)
         self.index_query, self.index_key = project(sizes.kv_heads), project(1)
         shape = (sizes.heads, sizes.head_dim)
@@ -72,7 +74,7 @@ class Attention(nnx.Module):
     def __call__(
         self, x: jax.Array, dense: bool, pools: Pools | None, paging: Paging | None
     ) -> tuple[jax.Array, Report]:
-        sizes, tokens = self.sizes, x.shape[1]
+        sizes, tokens, x = self.sizes, x.shape[1], self.norm(x)
         options: dict[str, Any] = dict(block_size=sizes.block_size, is_causal=True)
         options["implementation"] = sizes.implementation
         positions = jnp.arange(tokens) + (paging.lengths[:, None] - tokens if paging else 0)
@@ -106,26 +108,13 @@ class Attention(nnx.Module):
         return self.out(output), Report(blocks, index_loss, pools)
 
 
-class Layer(nnx.Module):
-    def __init__(self, sizes: Sizes, rngs: nnx.Rngs) -> None:
-        self.attention, width = Attention(sizes, rngs), sizes.width
-        self.norms = nnx.List(nnx.RMSNorm(width, rngs=rngs) for _ in range(2))
-        self.up = nnx.Linear(width, 2 * width, dtype=sizes.dtype, rngs=rngs)
-        self.down = nnx.Linear(2 * width, width, dtype=sizes.dtype, rngs=rngs)
-
-    def __call__(self, x: jax.Array, *arguments: Any) -> tuple[jax.Array, Report]:
-        attended, report = self.attention(self.norms[0](x), *arguments)
-        x += attended
-        return x + self.down(nnx.gelu(self.up(self.norms[1](x)))), report
-
-
 class Model(nnx.Module):
     def __init__(self, sizes: Sizes, rngs: nnx.Rngs) -> None:
         self.sizes, self.norm = sizes, nnx.RMSNorm(sizes.width, rngs=rngs)
         self.embed = nnx.Embed(
             sizes.vocabulary, sizes.width, embedding_init=nnx.initializers.normal(1), rngs=rngs
         )
-        self.layers = nnx.List(Layer(sizes, rngs) for _ in range(sizes.layers))
+        self.layers = nnx.List(Attention(sizes, rngs) for _ in range(sizes.layers))
         self.head = nnx.Linear(sizes.width, sizes.vocabulary, rngs=rngs)
 
     def __call__(
@@ -139,6 +128,7 @@ class Model(nnx.Module):
         """Return the logits. With `dense`, every block is attended: the indexer's warm-up."""
         x, reports = self.embed(tokens), []
         for i, layer in enumerate(self.layers):
-            x, report = layer(x, dense, cache[i] if cache else None, paging)
+            attended, report = layer(x, dense, cache[i] if cache else None, paging)
+            x += attended
             reports.append(report)
         return self.head(self.norm(x)), reports

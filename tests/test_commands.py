@@ -3,6 +3,7 @@
 import csv
 import json
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -128,3 +129,14 @@ def test_every_benchmark_checks_and_times(tmp_path, script, cases):
     assert [r["case"] for r in records if r["seconds"]["ours"] > 0] == [
         c for c in cases if "tiny" in c
     ]
+
+
+@pytest.mark.skipif(bool(shutil.which("nvidia-smi")), reason="on a GPU it runs every benchmark")
+def test_the_notebook_runs(tmp_path):
+    notebook, executed = ROOT / "benchmarks/benchmarks.ipynb", tmp_path / "executed.ipynb"
+    code = "from nbclient.cli import main; main()"
+    result = python("-c", code, notebook, "--output", executed, cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+    assert (
+        executed.read_text().count('"image/png"') == notebook.read_text().count('"image/png"') == 7
+    )

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from .._kernels.catalog import capability
 from .._kernels.signatures import PIECE
 from .._kernels.signatures.decode import MAX_SPLITS, WARPS
 from .program import Program
@@ -10,7 +11,8 @@ from .target import Target
 from .workspace import ceil_div, lay_out, scratch
 
 MAX_QUERIES = 8  # for each sequence, on average
-AHEAD = 2
+AHEAD = 1  # quantized pieces that are prefetched, besides the next but one
+EARLY = True
 ENOUGH_BLOCKS = 264  # two for each SM of a large GPU
 
 
@@ -45,6 +47,8 @@ def add_decode(
     workspace = program.add_result("workspace", scratch(offsets["end"]))
     values |= {name: workspace.plus(offset) for name, offset in offsets.items()}
     program.launch(attend, jobs * splits, values)
+    if EARLY and capability(target.arch) >= 90:
+        program.start_next_early()
     program.launch_threads(
         target.kernel("merge_splits", dtype=features["dtype"]), 32 * rows, values
     )

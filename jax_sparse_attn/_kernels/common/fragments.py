@@ -63,11 +63,14 @@ def quad_sum(value: Float32) -> Float32:
     return value + cute.arch.shuffle_sync_bfly(value, 2)
 
 
-def row_peak(scores: cute.Tensor, half: int, scale_log2: Float32, wanted: Any) -> Float32:
-    value = softmax.largest(row_values(scores, half))
-    for distance in (1, 2):
-        value = cute.arch.fmax(value, cute.arch.shuffle_sync_bfly(value, distance))
-    return softmax.candidate_peak(value * scale_log2, wanted)
+def quad_max(value: Float32) -> Float32:
+    value = cute.arch.fmax(value, cute.arch.shuffle_sync_bfly(value, 1))
+    return cute.arch.fmax(value, cute.arch.shuffle_sync_bfly(value, 2))
+
+
+def own_peak(scores: cute.Tensor, half: int, scale_log2: Float32, wanted: Any) -> Float32:
+    """What this thread's columns propose as a row's peak."""
+    return softmax.candidate_peak(softmax.largest(row_values(scores, half)) * scale_log2, wanted)
 
 
 def exponentiate(
@@ -107,6 +110,13 @@ def raise_peaks(rows: Any, candidates: Sequence[Float32]) -> None:
         rows.rescale(factors)
 
 
+@cute.jit
+def _follow_peaks(rows: Any, own: Sequence[Float32]) -> None:
+    """Peaks rarely move, and until one does a quad need not agree on its candidates."""
+    if _any_outgrows(own, rows.peak):
+        raise_peaks(rows, [quad_max(candidate) for candidate in own])
+
+
 def hide_columns(scores: cute.Tensor, limits: Sequence[Int32], holes: Int32, filler: float) -> None:
     """Hide each row's columns from its limit on, and 16 columns for each bit of `holes`."""
     for half in HALVES:
@@ -120,7 +130,7 @@ def weigh_scores(
     rows: Any, scores: cute.Tensor, wanted: Sequence[Any], scale_log2: Float32
 ) -> None:
     """One step of the online softmax: turn masked scores into weights, in place."""
-    raise_peaks(rows, [row_peak(scores, half, scale_log2, wanted[half]) for half in HALVES])
+    _follow_peaks(rows, [own_peak(scores, half, scale_log2, wanted[half]) for half in HALVES])
     biases = [ptx.select(wanted[half], -rows.peak[half], -ptx.INF) for half in HALVES]
     for half, total in enumerate(exponentiate(scores, scale_log2, biases)):
         rows.total[half] += total
@@ -150,7 +160,7 @@ def normalizer(peak: Float32, total: Float32) -> tuple[Float32, Float32]:
 
 def softmax_block(scores: cute.Tensor, scale_log2: Float32) -> list[tuple[Float32, Float32]]:
     """Turn the scores of a lone block into weights, and return each row's `normalizer`."""
-    peaks = [row_peak(scores, half, scale_log2, True) for half in HALVES]
+    peaks = [quad_max(own_peak(scores, half, scale_log2, True)) for half in HALVES]
     totals = exponentiate(scores, scale_log2, [-peak for peak in peaks])
     return [normalizer(peaks[half], totals[half]) for half in HALVES]
 

@@ -104,8 +104,8 @@ def load(address: Int64, kind: type = Int32, width: str = "b32") -> Any:
     return asm(f"ld.global.nc.{width} $0, [$1];", address, outputs=[kind], pure=True)[0]
 
 
-def load_words(address: Int64, count: int) -> list[Int32]:
-    text = f"ld.global.nc{_vector(count)}.b32 {operands(0, count)}, [${count}];"
+def load_words(address: Int64, count: int, hint: str = "") -> list[Int32]:
+    text = f"ld.global.nc{hint}{_vector(count)}.b32 {operands(0, count)}, [${count}];"
     return asm(text, address, outputs=[Int32] * count)
 
 

@@ -11,7 +11,7 @@ import cutlass
 from cutlass import Boolean, Float32, Int32, Int64, Uint8, const_expr, cute, range_constexpr
 from cutlass.memory import SmemAllocator
 
-from ..catalog import Variant
+from ..catalog import Variant, capability
 from ..common import fragments, mma, ptx, softmax
 from ..common.fragments import HALVES, Rows
 from ..common.pages import PIECE, Chunk, locate
@@ -41,6 +41,7 @@ class Kernel(DecodeOperands):
 
     def __init__(self, variant: Variant) -> None:
         super().__init__(variant)
+        self.has_overlap = capability(variant.arch) >= 90
         self.row_bytes = 4 * self.head_dim + 16  # a warp's sums, then its peak and total
         self.shared_bytes = WARPS * 16 * self.row_bytes
 
@@ -49,7 +50,9 @@ class Kernel(DecodeOperands):
         layout = cute.make_layout(self.shared_bytes)
         shared = ptx.address_of(SmemAllocator().allocate_tensor(Uint8, layout, byte_alignment=16))
         warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
-        job = _this_job(p)
+        job, strip = _this_job(p), shared + warp * 16 * self.row_bytes
+        if const_expr(self.has_overlap):
+            ptx.asm("griddepcontrol.launch_dependents;")  # merge_splits waits for the results
         p = self.rescaled(p)
         rows = fragments.empty_rows(self.head_dim)
         query, factors = self.load_queries(p, job)
@@ -58,8 +61,10 @@ class Kernel(DecodeOperands):
             mine = self.find_piece(p, _this_job(p), first + stride * cute.arch.lane_idx(), total)
             waiting = cute.arch.vote_ballot_sync(mine.count > 0)
             if waiting != 0:
-                self.walk(p, query, factors, rows, mine, waiting)
-        self.share(rows, shared + warp * 16 * self.row_bytes)
+                self.walk(p, query, factors, rows, mine, waiting, strip + 16 * cute.arch.lane_idx())
+        ptx.asm("cp.async.wait_all;")
+        cute.arch.sync_warp()
+        self.share(rows, strip)
         cute.arch.sync_threads()
         job = _this_job(p)  # again, rather than held in registers all the while
         self.finish(p, job, shared, self.load_sink(p, job))
@@ -124,13 +129,14 @@ class Kernel(DecodeOperands):
         rows: Rows,
         mine: Chunk,
         waiting: Int32,
+        scrap: Int32,
     ) -> None:
         """`waiting` has a bit for each lane whose piece is still to be attended."""
-        piece, later = self.take(mine, waiting), waiting & waiting - 1
+        piece, later = self.take(mine, waiting), ptx.select(p.ahead > 0, waiting & waiting - 1, 0)
         keys, values = self.load_keys(p, piece), self.load_values(p, piece)
         if const_expr(self.format is not None):
             for _ in cutlass.range(p.ahead, unroll=1):
-                self.prefetch(p, self.take(mine, later))
+                self.prefetch(p, self.take(mine, later), scrap)
                 later &= later - 1
         while waiting != 0:
             scores = self.scores(query, factors, keys, piece.count)
@@ -138,7 +144,7 @@ class Kernel(DecodeOperands):
             piece = self.take(mine, ptx.select(waiting != 0, waiting, last))  # or the same again
             keys = self.load_keys(p, piece)
             if const_expr(self.format is not None):
-                self.prefetch(p, self.take(mine, later))
+                self.prefetch(p, self.take(mine, later), scrap)
                 later &= later - 1
             fragments.weigh_scores(rows, scores, [Boolean(True)] * 2, p.scale_log2)
             self.add_values(rows, fragments.round_weights(scores, self.dtype), values)

@@ -14,7 +14,7 @@ import cutlass
 from cutlass import Float32, Int32, Int64, cute
 
 from ..catalog import Variant
-from ..common import ptx, softmax
+from ..common import fragments, ptx, softmax
 from ..common.pages import Chunk
 from ..common.widen import Raw, Widener, interleave, permute
 
@@ -44,9 +44,7 @@ class DecodeOperands(Widener):
         values = ptx.unpack(self.query_dtype, words)
         if self.format == "nvfp4":
             values = [values[i - i % 8 + i % 8 // 2 + i % 2 * 4] for i in range(len(values))]
-        largest = softmax.largest([cute.math.abs(value) for value in values])
-        for distance in (1, 2):
-            largest = cute.arch.fmax(largest, cute.arch.shuffle_sync_bfly(largest, distance))
+        largest = fragments.quad_max(softmax.largest([cute.math.abs(value) for value in values]))
         power = cutlass.min(cutlass.max(largest.bitcast(Int32) >> 23, 16), 253) << 23
         up = ((254 << 23) - power).bitcast(Float32) * _HEADROOM
         scale = self.tensor_scale(p, "key")
@@ -66,6 +64,7 @@ class DecodeOperands(Widener):
         first = (Int64(piece.first_key) * p.kv_heads + piece.kv_head) * self.head_dim + at * size
         data = getattr(p, name) + (first * self.bits >> 3)
         scales, rows = getattr(p, f"{name}_block_scales") + (first >> 4), []
+        hint = ".L2::64B" if self.format == "nvfp4" else ""
         for key in keys:
             row = cutlass.min(key, piece.count - 1) * p.kv_heads
             address = ptx.step_address(data, row, self.head_dim * self.bits // 8)
@@ -76,7 +75,10 @@ class DecodeOperands(Widener):
                 )
             offsets = range(0, self.head_dim * self.bits // 8, lanes * size * self.bits // 8)
             rows.append(
-                [(ptx.load_words(address + i, size * self.bits // 32), scale) for i in offsets]
+                [
+                    (ptx.load_words(address + i, size * self.bits // 32, hint), scale)
+                    for i in offsets
+                ]
             )
         return rows
 
@@ -90,16 +92,22 @@ class DecodeOperands(Widener):
             p, "value", piece, [2 * (lane & 3) + i for i in (0, 1, 8, 9)], lane >> 2, 8
         )
 
-    def prefetch(self, p: Any, piece: Chunk) -> None:
-        """Ask L2 for a quantized piece: lanes 0 to 15 for its keys, the others for its values."""
+    def prefetch(self, p: Any, piece: Chunk, scrap: Int32) -> None:
+        """Ask L2 for a quantized piece: lanes 0 to 15 for its keys, the others for its values.
+
+        A prefetch takes a whole line, which is two NVFP4 rows. So those are requested by copying
+        their first bytes to some `scrap` of shared memory.
+        """
         is_value, key = ptx.divide(cute.arch.lane_idx(), 16)
         row, live = Int64(piece.first_key + key) * p.kv_heads + piece.kv_head, key < piece.count
-        ptx.prefetch_if(
-            live, ptx.select(is_value != 0, p.value, p.key) + row * (self.head_dim * self.bits // 8)
-        )
-        if self.format == "nvfp4":
-            scales = ptx.select(is_value != 0, p.value_block_scales, p.key_block_scales)
-            ptx.prefetch_if(live, scales + row * (self.head_dim // 16))
+        data = ptx.select(is_value != 0, p.value, p.key) + row * (self.head_dim * self.bits // 8)
+        if self.format == "fp8":
+            ptx.prefetch_if(live, data)
+            return
+        copy = "@p cp.async.cg.shared.global.L2::64B [$1], [$2], 16;"
+        ptx.asm(f"{{ .reg .pred p; setp.ne.b32 p, $0, 0; {copy} }}", live, scrap, data)
+        scales = ptx.select(is_value != 0, p.value_block_scales, p.key_block_scales)
+        ptx.prefetch_if(live, scales + row * (self.head_dim // 16))
 
     def _nibbles(self, word: Int32, factors: Int32) -> list[Int32]:
         """Nibble i of both halves, for each i. A float16's high byte holds a whole code."""

@@ -125,7 +125,6 @@ class Kernel(TokenKernel):
                 counted, last = shared.feed.read(turn)
                 scores = self.scores(shared, turn, query, sent - 1, held)
                 factors = rows.step(p, scores, counted)
-                shared.weight_ring.wait_empty(sent)
                 store_strip(
                     shared.weight_tile(sent), first_row, fragments.round_weights(scores, self.dtype)
                 )
@@ -148,6 +147,7 @@ class Kernel(TokenKernel):
         wgmma.start(scores, query, self.chunk(shared.feed, turn, 0, HELD))
         arrive_as_warp(shared.weight_ring.full(previous), condition=held)
         wgmma.start(scores, tail, self.chunk(shared.feed, turn, HELD, self.tail), accumulate=True)
+        shared.weight_ring.wait_empty(previous + 1)
         wgmma.wait()
         return scores
 
