@@ -39,10 +39,4 @@ inline void Check(CUresult result, const char* call) {
   throw std::runtime_error(message);
 }
 
-inline int DriverVersion() {
-  int version;
-  CU(cuDriverGetVersion, &version);
-  return version;
-}
-
 }  // namespace jax_sparse_attn

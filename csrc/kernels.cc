@@ -22,7 +22,9 @@ std::map<std::string, Entry, std::less<>> entries;
 LoadedKernel LoadOn(CUdevice device, Entry& entry) {
   const Kernel& kernel = entry.kernel;
   if (!entry.handle) {
-    if (const int version = DriverVersion(); version < 12000) {
+    int version;
+    CU(cuDriverGetVersion, &version);
+    if (version < 12000) {
       throw std::runtime_error("the NVIDIA driver supports CUDA " + std::to_string(version / 1000) +
                                "." + std::to_string(version % 1000 / 10) +
                                "; install one that supports CUDA 12 or later");

@@ -74,7 +74,7 @@ void ReadParameter(Reader& reader, size_t bytes, Parameter& parameter) {
   if (kind == kTensorMap) ReadTensorMap(reader, &parameter.map);
 }
 
-void Launch(Reader& reader, std::span<const LoadedKernel> kernels, CUstream stream, bool early) {
+void Launch(Reader& reader, std::span<const LoadedKernel> kernels, CUstream stream) {
   const auto [kernel, function, max_blocks] =
       kernels[reader.Next("a kernel", 0, std::ssize(kernels) - 1)];
   const unsigned blocks = reader.Next("a grid", 1, INT_MAX);
@@ -84,13 +84,8 @@ void Launch(Reader& reader, std::span<const LoadedKernel> kernels, CUstream stre
     ReadParameter(reader, kernel->parameter_bytes[i], parameters[i]);
     pointers.push_back(&parameters[i]);
   }
-  CUlaunchAttribute overlap{};
-  overlap.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
-  overlap.value.programmaticStreamSerializationAllowed = 1;
-  const unsigned attributes = early && DriverVersion() >= 12030;  // older graphs cannot hold it
-  const CUlaunchConfig config = {std::min(blocks, max_blocks), 1, 1, kernel->threads, 1, 1,
-                                 kernel->shared_bytes, stream, &overlap, attributes};
-  CU(cuLaunchKernelEx, &config, function, pointers.data(), nullptr);
+  CU(cuLaunchKernel, function, std::min(blocks, max_blocks), 1, 1, kernel->threads, 1, 1,
+     kernel->shared_bytes, stream, pointers.data(), nullptr);
 }
 
 void Fill(Reader& reader, CUstream stream) {
@@ -105,15 +100,10 @@ void Fill(Reader& reader, CUstream stream) {
 void RunProgram(std::span<const int64_t> program, std::span<const LoadedKernel> kernels,
                 std::span<const Buffer> buffers, CUstream stream) {
   for (Reader reader(program, buffers); !reader.Done();) {
-    int64_t command = reader.Next("a command", kFill, kEarly);
-    const bool early = command == kEarly;
-    if (early) command = reader.Next("an early command", kLaunch, kLaunch);
-    if (command == kFill) {
+    if (reader.Next("a command", kFill, kLaunch) == kFill) {
       Fill(reader, stream);
-    } else if (command == kLaunch) {
-      Launch(reader, kernels, stream, early);
     } else {
-      reader.Refuse("a command is " + std::to_string(command));
+      Launch(reader, kernels, stream);
     }
   }
 }

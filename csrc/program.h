@@ -1,11 +1,10 @@
 // Runs a list of launches that jax_sparse_attn/_cuda/program.py has encoded as 64-bit words.
 //
 //   program    = command*
-//   command    = kFill place size byte | kEarly? kLaunch kernel blocks parameter*
+//   command    = kFill place size byte | kLaunch kernel blocks parameter*
 //   parameter  = kValue bits | kPointer place | kTensorMap place rank dims box strides
 //   place      = buffer offset
 //
-// After kEarly, a kernel may start before the previous one ends, and itself waits for its results.
 // A launch has as many parameters as its kernel takes. Strides are in bytes and skip the first axis.
 #pragma once
 
@@ -18,7 +17,7 @@
 
 namespace jax_sparse_attn {
 
-enum Word : int64_t { kFill, kLaunch, kValue, kPointer, kTensorMap, kEarly };
+enum Word : int64_t { kFill, kLaunch, kValue, kPointer, kTensorMap };
 
 using Buffer = std::span<char>;  // in device memory
 

@@ -13,7 +13,7 @@ import jax_sparse_attn as jsa
 @dataclasses.dataclass(frozen=True)
 class Sizes:
     vocabulary: int
-    width: int = 128
+    width: int = 64
     layers: int = 2
     heads: int = 2
     kv_heads: int = 1

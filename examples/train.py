@@ -79,9 +79,9 @@ def train(model: Model, steps: int, batch: int, blocks: int) -> Iterator[Progres
 
 def setting(tiny: bool, **sizes: Any) -> tuple[Model, dict[str, int]]:
     """A fresh model, and the arguments for `train`."""
-    small = dict(width=64, head_dim=32, block_size=8, dtype=jnp.float32) if tiny else {}
+    small = dict(head_dim=32, block_size=8, dtype=jnp.float32) if tiny else {}
     model = Model(Sizes(VOCABULARY, **{"layers": 1} | small | sizes), nnx.Rngs(0))
-    return model, dict(steps=300, batch=32 if tiny else 64, blocks=5 if tiny else 8)
+    return model, dict(steps=300 if tiny else 900, batch=32 if tiny else 64, blocks=5)
 
 
 def main() -> None:

@@ -7,7 +7,7 @@ import pytest
 import jax_sparse_attn as jsa
 import oracle
 from cases import make_case
-from jax_sparse_attn._kernels.catalog import COMBINE_DTYPES
+from jax_sparse_attn._kernels.catalog import matching
 
 
 def merged(outputs, residuals, sinks, dtype):
@@ -18,7 +18,7 @@ def merged(outputs, residuals, sinks, dtype):
     return (weights[..., None] * np.where(live[..., None], outputs, 0)).sum(0), lse
 
 
-@pytest.mark.parametrize("dtype", COMBINE_DTYPES)
+@pytest.mark.parametrize("dtype", [variant.dtype for variant in matching("sm_90a/combine")])
 @pytest.mark.parametrize("shape", [(1, 4, 8), (3, 2, 37, 4, 128), (9, 700, 4, 72), (0, 5, 4, 64)])
 def test_against_float64(backend, dtype, shape):
     rng, sinks = np.random.default_rng(0), np.array([-np.inf, 2, np.inf, -1], np.float32)

@@ -55,11 +55,6 @@ def test_each_device_is_prepared_once_whichever_comes_first(run):
     ]
 
 
-@pytest.mark.parametrize(("version", "early"), [(12020, False), (12030, True)])
-def test_early_launches_need_a_driver_whose_graphs_hold_them(run, version, early):
-    assert run((0, "known", 5, *LAUNCH), DRIVER_VERSION=version)[-2].endswith("early") == early
-
-
 @pytest.mark.parametrize(
     ("name", "settings", "advice"),
     [

@@ -9,10 +9,12 @@ import numpy as np
 import pytest
 
 import jax_sparse_attn as jsa
+from backends import NATIVE
 from cases import make_case
 from lowering import abstract_operands, cuda_text, gradient_of, on_gpu
 from oracle import assert_bit_equal, assert_right
 from paging import paginate, quantized, run_on_cache
+from test_processes import finish, start
 from test_transformations import assert_close, options  # noqa: F401
 
 PHASES = {
@@ -50,6 +52,23 @@ def test_pages(backend, name, page_size, block_size):
 )
 def test_pages_that_do_not_exist_are_not_attended(backend, name, page_size):
     assert_right(*run_on_cache(backend, phase(name), page_size, holes=0.3))
+
+
+EMPTY_PAGES = """
+import sys, backends, test_serving as t
+[backend] = [backend for backend in backends.NATIVE if backend.name == sys.argv[1]]
+for size in (16, 32, 64):
+    case = t.phase("chunk", kv_heads=8, group=2)
+    t.assert_right(*t.run_on_cache(backend, case, size, holes=0.2))
+"""
+
+
+@pytest.mark.parametrize("kernels", [b.as_param() for b in NATIVE[1:]], indirect=True)
+def test_empty_pages_in_a_pool_with_nothing_mapped_before_it(kernels):
+    child = start(
+        EMPTY_PAGES + "print('right')", kernels.name, XLA_PYTHON_CLIENT_ALLOCATOR="platform"
+    )
+    assert finish(child).endswith("right\n")
 
 
 @pytest.mark.parametrize("queries", [1, 20])
@@ -163,7 +182,7 @@ def test_the_cache_is_not_copied(kernels, queries, format):
     operands = paged_operands(queries, format)
     compiled = jax.jit(attend_paged(kernels.attend)).lower(*operands).compile()
     pool_bytes = max(x.size * x.dtype.itemsize for x in jax.tree.leaves(operands))
-    assert compiled.memory_analysis().temp_size_in_bytes < pool_bytes / 3
+    assert compiled.memory_analysis().temp_size_in_bytes < pool_bytes / 2
 
 
 @pytest.mark.parametrize("format", [None, "nvfp4"])

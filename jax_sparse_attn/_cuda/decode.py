@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from .._kernels.catalog import capability
 from .._kernels.signatures import PIECE
 from .._kernels.signatures.decode import MAX_SPLITS, WARPS
 from .program import Program
@@ -11,8 +10,6 @@ from .target import Target
 from .workspace import ceil_div, lay_out, scratch
 
 MAX_QUERIES = 8  # for each sequence, on average
-AHEAD = 1  # quantized pieces that are prefetched, besides the next but one
-EARLY = True
 ENOUGH_BLOCKS = 264  # two for each SM of a large GPU
 
 
@@ -36,7 +33,7 @@ def add_decode(
     affordable = (budget - 512) // (4 * rows * (problem.head_dim + 1))
     splits = max(1, min(ENOUGH_BLOCKS // jobs, MAX_SPLITS, turns, affordable))
     splits = ceil_div(turns, ceil_div(turns, splits))
-    values = values | problem.values() | {"splits": splits, "rows": rows, "ahead": AHEAD}
+    values = values | problem.values() | {"splits": splits, "rows": rows}
     values |= {"heads": problem.kv_heads * problem.group}
     if splits == 1:
         program.launch(
@@ -47,8 +44,6 @@ def add_decode(
     workspace = program.add_result("workspace", scratch(offsets["end"]))
     values |= {name: workspace.plus(offset) for name, offset in offsets.items()}
     program.launch(attend, jobs * splits, values)
-    if EARLY and capability(target.arch) >= 90:
-        program.start_next_early()
     program.launch_threads(
         target.kernel("merge_splits", dtype=features["dtype"]), 32 * rows, values
     )

@@ -19,7 +19,6 @@ class _Word(enum.IntEnum):
     VALUE = 2
     POINTER = 3
     TENSOR_MAP = 4
-    EARLY = 5
 
 
 _VALUE_FORMATS = {"int": "<i4x", "long": "<q", "float": "<f4x"}
@@ -80,10 +79,6 @@ class Program:
         self._words += (_Word.LAUNCH, index, blocks)
         for name, kind in parameter_kinds(kernel.variant.signature).items():
             self._words += _encode(kind, values[name])
-
-    def start_next_early(self) -> None:
-        """Let the next kernel start during the last. It must call griddepcontrol.wait."""
-        self._words.append(_Word.EARLY)
 
     def launch_threads(self, kernel: Kernel, threads: int, values: dict[str, Any]) -> None:
         self.launch(kernel, ceil_div(threads, kernel.manifest["threads"]), values)

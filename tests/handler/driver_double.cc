@@ -73,10 +73,9 @@ CUresult cuMemsetD8Async(CUdeviceptr address, unsigned char byte, size_t size, C
   return CUDA_SUCCESS;
 }
 
-CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, void** parameters,
-                          void**) {
-  printf("launch %zu with %u blocks and %d%s\n", (size_t)function, config->gridDimX,
-         *(int*)parameters[1], config->numAttrs ? ", early" : "");
+CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned, unsigned, unsigned, unsigned,
+                        unsigned, unsigned, CUstream, void** parameters, void**) {
+  printf("launch %zu with %u blocks and %d\n", (size_t)function, blocks, *(int*)parameters[1]);
   return CUDA_SUCCESS;
 }
 }

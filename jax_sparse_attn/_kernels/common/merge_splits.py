@@ -1,8 +1,7 @@
 """Merge the splits of a decode step. One warp takes one row, with all loads in flight at once."""
 
-from cutlass import Float32, Int64, const_expr, cute, range_constexpr
+from cutlass import Float32, Int64, cute, range_constexpr
 
-from ..catalog import Variant, capability
 from ..signatures.decode import MAX_SPLITS, MergeSplits
 from . import ptx, softmax
 from .slots import PerThread
@@ -11,16 +10,10 @@ from .slots import PerThread
 class Kernel(PerThread):
     threads = 64
 
-    def __init__(self, variant: Variant) -> None:
-        super().__init__(variant)
-        self.starts_early = capability(variant.arch) >= 90
-
     @cute.jit
     def run(self, p: MergeSplits) -> None:
         row, lane = ptx.divide(ptx.thread_in_grid(), 32)
         live, first = (row < p.rows) & (4 * lane < p.head_dim), Int64(row) * p.splits
-        if const_expr(self.starts_early):
-            ptx.asm("griddepcontrol.wait;")
         address, nothing = p.partial_lse + 4 * (first + lane), Float32(-ptx.INF)
         mine = ptx.load_if((row < p.rows) & (lane < p.splits), address, nothing) * ptx.LOG2_E
         token, head = ptx.divide(row, p.heads)

@@ -52,15 +52,16 @@ def make_ring(barriers: cute.Pointer, slots: int) -> Ring:
     return Ring(cute.make_tensor(barriers, cute.make_layout((slots, 2))))
 
 
-def _as_warp(instruction: str, barrier: cute.Pointer, condition: Any = True) -> None:
+def _as_warp(instruction: str, barrier: cute.Pointer, count: Any, condition: Any) -> None:
     cute.arch.sync_warp()
-    elect = ".reg .pred p; elect.sync _|p, -1; setp.ne.and.b32 p, $1, 0, p;"
-    ptx.asm(f"{{ {elect} @p {instruction}; }}", barrier.toint(), condition)
+    elect = ".reg .pred p; elect.sync _|p, -1; setp.ne.and.b32 p, $2, 0, p;"
+    text = f"{{ {elect} @p {instruction}.shared::cta.b64 _, [$0], $1; }}"
+    ptx.asm(text, barrier.toint(), count, condition)
 
 
 def arrive_as_warp(barrier: cute.Pointer, arrivals: int = 1, condition: Any = True) -> None:
     """Arrive after all that the warp's threads have done so far."""
-    _as_warp(f"mbarrier.arrive.shared::cta.b64 _, [$0], {arrivals}", barrier, condition)
+    _as_warp("mbarrier.arrive", barrier, arrivals, condition)
 
 
 def arrive_after_copies(barrier: cute.Pointer) -> None:
@@ -78,21 +79,46 @@ def load_box(tensor_map: Int64, at: Sequence[Int32], shared: Int32, full: cute.P
 
 
 @cute.jit
-def load_block(
-    tensor_map: Int64, part: Chunk, size: Any, shape: Constexpr, shared: Int32, full: cute.Pointer
-) -> None:
-    """Fill a tile of `shape`: lane i loads its `part` into the `size` rows from row i * size on.
+def _clear_parts(parts: Int32, size: Any, shape: Constexpr, tiles: Sequence[Int32]) -> None:
+    rows, head_dim = shape
+    for row in cutlass.range(cute.arch.lane_idx() >> 3, rows, 4, unroll=1):
+        if parts >> ptx.divide(row, size)[0] & 1 != 0:
+            at = 128 * row + 16 * (cute.arch.lane_idx() & 7)
+            for i in range_constexpr(len(tiles)):
+                for panel in range_constexpr(head_dim // SWIZZLE_CHANNELS):
+                    ptx.store_shared(tiles[i] + 128 * panel * rows + at, [Int32(0)] * 4)
+    ptx.fence_async_proxy()
 
-    The tensor map has two row axes of equal stride, one only `size` long, and its base lies that
-    many rows early. Starting part-way along the short axis puts the unwanted rows out of bounds,
-    where TMA writes zeros without reading: NaN past a sequence's end never reaches the chip.
+
+@cute.jit
+def load_block(
+    maps: Sequence[Int64],
+    part: Chunk,
+    size: Any,
+    shape: Constexpr,
+    tiles: Sequence[Int32],
+    full: cute.Pointer,
+) -> None:
+    """Fill a tile of `shape` from each map, and arrive once. Call from a whole warp.
+
+    Lane i loads its `part` into the `size` rows from row i * size on. A map has two row axes of
+    equal stride, one only `size` long, and its base lies that many rows early. Starting part-way
+    along the short axis puts the unwanted rows out of bounds, where TMA writes zeros without
+    reading: NaN past a sequence's end never reaches the chip. But a box with no row in bounds can
+    fault where nothing is mapped at that base, so the warp clears empty parts itself.
     """
     (rows, head_dim), row = shape, cute.arch.lane_idx() * size
-    panels = head_dim // SWIZZLE_CHANNELS
-    if row < rows:
-        for panel in range_constexpr(panels):
-            at = (0, size - part.count, part.kv_head * panels + panel, part.first_key + part.count)
-            load_box(tensor_map, at, shared + 128 * (panel * rows + row), full)
+    panels, empty = head_dim // SWIZZLE_CHANNELS, (row < rows) & (part.count <= 0)
+    cleared = cute.arch.vote_ballot_sync(empty)
+    if cleared != 0:
+        _clear_parts(cleared, size, shape, tiles)
+    expect_bytes(full, 2 * head_dim * len(tiles) * (rows - cute.arch.popc(cleared) * size))
+    if (row < rows) & ~empty:
+        for i in range_constexpr(len(tiles) * panels):
+            panel = part.kv_head * panels + i % panels
+            at = (0, size - part.count, panel, part.first_key + part.count)
+            target = tiles[i // panels] + 128 * (i % panels * rows + row)
+            load_box(maps[i // panels], at, target, full)
 
 
 def locate_parts(p: Any, chunk: Chunk, rows: int) -> tuple[Chunk, Int32]:
@@ -102,6 +128,6 @@ def locate_parts(p: Any, chunk: Chunk, rows: int) -> tuple[Chunk, Int32]:
     return locate(p, inside.after(cute.arch.lane_idx() * size), size), size
 
 
-def expect_bytes(barrier: cute.Pointer, count: int) -> None:
+def expect_bytes(barrier: cute.Pointer, count: Any) -> None:
     """Like `arrive_as_warp`, and the barrier also waits for this many bytes from TMA."""
-    _as_warp(f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], {count}", barrier)
+    _as_warp("mbarrier.arrive.expect_tx", barrier, count, True)

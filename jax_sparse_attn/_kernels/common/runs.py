@@ -10,7 +10,6 @@ from . import ptx
 from .pipeline import (
     SWIZZLE_CHANNELS,
     Ring,
-    expect_bytes,
     load_block,
     load_box,
     locate_parts,
@@ -135,8 +134,7 @@ def _load_steps(p: AttendTiles, feed: Feed, run: Run, turn: Int32, tiles: Conste
                     ring.full(turn + i),
                     feed.blocks + ring.slot(turn + i) * tiles.block_bytes,
                 )
-                expect_bytes(full, tiles.block_bytes)
-                load_block((p.key_map, p.value_map)[i], *parts, tiles.block_shape, tile, full)
+                load_block([(p.key_map, p.value_map)[i]], *parts, tiles.block_shape, [tile], full)
             else:
                 ring.publish(turn + i)
         word = following

@@ -14,7 +14,7 @@ from cutlass import Constexpr, Int32, const_expr, cute
 from ..signatures.forward import ROUND_WORDS, SLAB_WORDS, AttendStrays
 from . import ptx
 from .pages import Chunk
-from .pipeline import Ring, expect_bytes, load_block, locate_parts
+from .pipeline import Ring, load_block, locate_parts
 
 MAX_BURST = 8  # laps; longer bursts reload fewer blocks but balance worse
 
@@ -128,9 +128,8 @@ def load_blocks(
             value, parts = key + tiles.block_bytes, locate_parts(p, chunk, tiles.block_size)
             ring.wait_empty(turn)
             if const_expr(tiles.format is None):
-                expect_bytes(ring.full(turn), 2 * tiles.block_bytes)
-                load_block(p.key_map, *parts, tiles.block_shape, key, ring.full(turn))
-                load_block(p.value_map, *parts, tiles.block_shape, value, ring.full(turn))
+                maps = [p.key_map, p.value_map]
+                load_block(maps, *parts, tiles.block_shape, [key, value], ring.full(turn))
             else:
                 tiles.widen_block(p, "key", chunk, key, warp, warps)
                 tiles.widen_block(p, "value", chunk, value, warp, warps)

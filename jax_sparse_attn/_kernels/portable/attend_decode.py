@@ -2,7 +2,7 @@
 
 Keys and values bypass shared memory (decode_operands.py), which serves only to merge the block's
 warps at the end. The next keys load during the softmax, and the next values during Q @ K.T.
-Quantized pieces are too small to keep memory busy that way, so they are prefetched to L2 as well.
+fp8 pieces are also prefetched to L2, one further ahead; that slows the other formats down.
 """
 
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ import cutlass
 from cutlass import Boolean, Float32, Int32, Int64, Uint8, const_expr, cute, range_constexpr
 from cutlass.memory import SmemAllocator
 
-from ..catalog import Variant, capability
+from ..catalog import Variant
 from ..common import fragments, mma, ptx, softmax
 from ..common.fragments import HALVES, Rows
 from ..common.pages import PIECE, Chunk, locate
@@ -41,7 +41,6 @@ class Kernel(DecodeOperands):
 
     def __init__(self, variant: Variant) -> None:
         super().__init__(variant)
-        self.has_overlap = capability(variant.arch) >= 90
         self.row_bytes = 4 * self.head_dim + 16  # a warp's sums, then its peak and total
         self.shared_bytes = WARPS * 16 * self.row_bytes
 
@@ -51,8 +50,6 @@ class Kernel(DecodeOperands):
         shared = ptx.address_of(SmemAllocator().allocate_tensor(Uint8, layout, byte_alignment=16))
         warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
         job, strip = _this_job(p), shared + warp * 16 * self.row_bytes
-        if const_expr(self.has_overlap):
-            ptx.asm("griddepcontrol.launch_dependents;")  # merge_splits waits for the results
         p = self.rescaled(p)
         rows = fragments.empty_rows(self.head_dim)
         query, factors = self.load_queries(p, job)
@@ -61,9 +58,7 @@ class Kernel(DecodeOperands):
             mine = self.find_piece(p, _this_job(p), first + stride * cute.arch.lane_idx(), total)
             waiting = cute.arch.vote_ballot_sync(mine.count > 0)
             if waiting != 0:
-                self.walk(p, query, factors, rows, mine, waiting, strip + 16 * cute.arch.lane_idx())
-        ptx.asm("cp.async.wait_all;")
-        cute.arch.sync_warp()
+                self.walk(p, query, factors, rows, mine, waiting)
         self.share(rows, strip)
         cute.arch.sync_threads()
         job = _this_job(p)  # again, rather than held in registers all the while
@@ -129,23 +124,19 @@ class Kernel(DecodeOperands):
         rows: Rows,
         mine: Chunk,
         waiting: Int32,
-        scrap: Int32,
     ) -> None:
         """`waiting` has a bit for each lane whose piece is still to be attended."""
-        piece, later = self.take(mine, waiting), ptx.select(p.ahead > 0, waiting & waiting - 1, 0)
+        piece = self.take(mine, waiting)
         keys, values = self.load_keys(p, piece), self.load_values(p, piece)
-        if const_expr(self.format is not None):
-            for _ in cutlass.range(p.ahead, unroll=1):
-                self.prefetch(p, self.take(mine, later), scrap)
-                later &= later - 1
+        if const_expr(self.format == "fp8"):
+            self.prefetch(p, self.take(mine, waiting & waiting - 1))
         while waiting != 0:
             scores = self.scores(query, factors, keys, piece.count)
             last, waiting = waiting, waiting & waiting - 1
             piece = self.take(mine, ptx.select(waiting != 0, waiting, last))  # or the same again
             keys = self.load_keys(p, piece)
-            if const_expr(self.format is not None):
-                self.prefetch(p, self.take(mine, later), scrap)
-                later &= later - 1
+            if const_expr(self.format == "fp8"):
+                self.prefetch(p, self.take(mine, waiting & waiting - 1))
             fragments.weigh_scores(rows, scores, [Boolean(True)] * 2, p.scale_log2)
             self.add_values(rows, fragments.round_weights(scores, self.dtype), values)
             values = self.load_values(p, piece)

@@ -92,22 +92,12 @@ class DecodeOperands(Widener):
             p, "value", piece, [2 * (lane & 3) + i for i in (0, 1, 8, 9)], lane >> 2, 8
         )
 
-    def prefetch(self, p: Any, piece: Chunk, scrap: Int32) -> None:
-        """Ask L2 for a quantized piece: lanes 0 to 15 for its keys, the others for its values.
-
-        A prefetch takes a whole line, which is two NVFP4 rows. So those are requested by copying
-        their first bytes to some `scrap` of shared memory.
-        """
+    def prefetch(self, p: Any, piece: Chunk) -> None:
+        """Ask L2 for an fp8 piece: lanes 0 to 15 for its keys, the others for its values."""
         is_value, key = ptx.divide(cute.arch.lane_idx(), 16)
-        row, live = Int64(piece.first_key + key) * p.kv_heads + piece.kv_head, key < piece.count
-        data = ptx.select(is_value != 0, p.value, p.key) + row * (self.head_dim * self.bits // 8)
-        if self.format == "fp8":
-            ptx.prefetch_if(live, data)
-            return
-        copy = "@p cp.async.cg.shared.global.L2::64B [$1], [$2], 16;"
-        ptx.asm(f"{{ .reg .pred p; setp.ne.b32 p, $0, 0; {copy} }}", live, scrap, data)
-        scales = ptx.select(is_value != 0, p.value_block_scales, p.key_block_scales)
-        ptx.prefetch_if(live, scales + row * (self.head_dim // 16))
+        row = Int64(piece.first_key + key) * p.kv_heads + piece.kv_head
+        array = ptx.select(is_value != 0, p.value, p.key)
+        ptx.prefetch_if(key < piece.count, array + row * self.head_dim)
 
     def _nibbles(self, word: Int32, factors: Int32) -> list[Int32]:
         """Nibble i of both halves, for each i. A float16's high byte holds a whole code."""

@@ -28,7 +28,6 @@ class AttendDecode(NamedTuple):
     block_shift: Int
     splits: Int
     has_sinks: Int
-    ahead: Int  # pieces to prefetch
     scale_log2: Float
 
 

@@ -18,7 +18,7 @@ Items alternate between two places in shared memory, since crews read theirs aga
 from typing import NamedTuple
 
 import cutlass
-from cutlass import Int32, Int64, const_expr, cute, range_constexpr
+from cutlass import Int32, Int64, const_expr, cute
 from cutlass.memory import SmemAllocator
 
 from ..catalog import Variant
@@ -26,7 +26,7 @@ from ..common import fragments, gather, gradients, items, ptx
 from ..common.gradients import COLUMN_BYTES, Columns
 from ..common.items import ITEM_BYTES, Item, Row
 from ..common.pages import Chunk
-from ..common.pipeline import Ring, arrive_after_copies, expect_bytes, load_block, make_ring
+from ..common.pipeline import Ring, arrive_after_copies, load_block, make_ring
 from ..common.swizzled import SwizzledTiles, chunk_offset, store_strip, swizzled_tile, transposed
 from ..signatures.backward import AttendBackward
 from . import wgmma
@@ -189,10 +189,8 @@ class Kernel(SwizzledTiles):
     def load_block(self, p: AttendBackward, shared: Shared, item: Item) -> None:
         full, chunk = shared.block.full(0), Chunk(item.first_key, item.keys, item.kv_head)
         if item.pairs > 0:
-            expect_bytes(full, 2 * self.block_bytes)
-            for i in range_constexpr(2):
-                tile, tensor_map = shared.base + i * self.block_bytes, (p.key_map, p.value_map)[i]
-                load_block(tensor_map, chunk, self.block_size, self.block_shape, tile, full)
+            maps, tiles = [p.key_map, p.value_map], [shared.base, shared.base + self.block_bytes]
+            load_block(maps, chunk, self.block_size, self.block_shape, tiles, full)
         else:
             shared.block.publish(0)
 

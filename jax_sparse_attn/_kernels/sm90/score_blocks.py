@@ -13,7 +13,7 @@ from cutlass.memory import SmemAllocator
 from ..catalog import Variant
 from ..common import ptx, ranking
 from ..common.pages import find_holes
-from ..common.pipeline import Ring, expect_bytes, load_block, locate_parts, make_ring
+from ..common.pipeline import Ring, load_block, locate_parts, make_ring
 from ..common.ranking import Tile
 from ..signatures.indexer import STEP_KEYS, ScoreBlocks
 from .products import CONSUMER_REGISTERS, PRODUCER_REGISTERS, Products
@@ -80,8 +80,7 @@ class Kernel(Products):
                 ring.wait_empty(turn)
                 holes[ring.slot(turn)] = found
                 if const_expr(self.format is None):
-                    expect_bytes(ring.full(turn), self.block_bytes)
-                    load_block(p.key_map, *parts, self.block_shape, at, ring.full(turn))
+                    load_block([p.key_map], *parts, self.block_shape, [at], ring.full(turn))
                 else:
                     self.widen_block(p, "key", chunk, at, warp, self.loaders)
                     ring.publish(turn)
