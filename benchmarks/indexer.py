@@ -15,7 +15,8 @@ from suite import Job, implementation, normal
 from workloads import Workload
 
 HEADS, KV_HEADS, HEAD_DIM = 64, 4, 128
-LONGEST_REPEATED = 2**17  # beyond it, dense attention runs once
+LONGEST_REPEATED = 2**17  # beyond it, dense attention runs once ...
+LONG_HEADS = 8  # ... on this many heads, which keeps its arrays below 2**31 elements
 
 
 def _index_arrays(tokens: int) -> list[jax.Array]:
@@ -55,16 +56,12 @@ def layer(tokens: int) -> Job:
     description = f"selection and attention, {tokens:,} tokens, {HEADS} / {KV_HEADS} heads, top-16"
     if tokens <= LONGEST_REPEATED:
         return Job(description, functions | {"dense": partial(attend, *arrays)}, error)
-    # One key-value head at a time, which keeps cuDNN's arrays below 2**31 elements per call.
-    seconds, group = 0.0, HEADS // KV_HEADS
-    for head in range(KV_HEADS):
-        parts = [
-            x[:, :, head * n : (head + 1) * n] for x, n in zip(arrays, (group, 1, 1), strict=True)
-        ]
-        compiled = attend.lower(*jax.block_until_ready(parts)).compile()
-        start = time.perf_counter()
-        compiled(*parts).block_until_ready()
-        seconds += time.perf_counter() - start
+    parts = [x[:, :, :n] for x, n in zip(arrays, (LONG_HEADS, 1, 1), strict=True)]
+    compiled = attend.lower(*jax.block_until_ready(parts)).compile()
+    start = time.perf_counter()
+    compiled(*parts).block_until_ready()
+    seconds = (time.perf_counter() - start) * HEADS / LONG_HEADS
+    description += f"; dense is scaled from one run of {LONG_HEADS} heads"
     return Job(description, functions, error, once={"dense": seconds})
 
 

@@ -33,7 +33,8 @@ def test_every_variant_is_installed_and_none_spills():
 def test_attention_uses_its_tensor_cores(variant):
     sass, family = built.sass(variant), variant.family.name
     assert [name for name in TENSOR_CORES[family] if name not in sass] == []
-    tma = variant.family.has_tma and variant.kernel in WITH_TMA and not variant.cache
+    widened = variant.cache and variant.kernel != "attend_tiles"  # which still loads its queries
+    tma = variant.family.has_tma and variant.kernel in WITH_TMA and not widened
     assert ("UTMALDG" in sass) == tma
     limit = (99 if family == "portable" else 227) * 1024
     assert installed.KERNELS[variant].manifest["shared_bytes"] <= limit

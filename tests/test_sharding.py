@@ -141,9 +141,8 @@ def test_the_cuda_lowering_runs_on_shards(how):
     with jax.set_mesh(mesh):
         text = cuda_text(gradient_of(function), *operands)
     calls = re.findall(r"custom_call @jax_sparse_attn.*", text)
-    assert [": (tensor<1x300x16x128xbf16>, tensor<1x5000x1x128xbf16>" in c for c in calls] == [
-        True
-    ] * 2
+    assert len(calls) == 2
+    assert all("<1x300x16x128xbf16>" in call and "<1x5000x1x128xbf16>" in call for call in calls)
     assert "all_reduce" in text
     assert "all_gather" not in text
 
