@@ -130,7 +130,7 @@ def workspace(results: Results) -> None:
     axes.barh(list(records), [record["workspace_bytes"] / 2**30 for record in records.values()])
     axes.axvline(2, color="k", linestyle=":", label="max_workspace_bytes")
     axes.set_xlim(0, 3)
-    axes.legend(frameon=False)
+    axes.legend(frameon=False, loc="center right", fontsize=8)
 
 
 def _copy_rate(results: Results) -> float:
