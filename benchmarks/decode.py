@@ -62,8 +62,8 @@ def decode(
     want = jax.jit(partial(run, implementation="reference"))(*first).astype(jnp.float32)
 
     @jax.jit
-    def repeated(query: jax.Array, *rest: Any) -> jax.Array:
-        return jax.lax.fori_loop(0, LAPS, lambda _, query: ours(query, *rest), query)
+    def repeated(query: jax.Array, pools: Any, lengths: jax.Array, inputs: Any) -> jax.Array:
+        return jax.lax.fori_loop(0, LAPS, lambda _, x: ours(x, pools, lengths, inputs), query)
 
     size = 2 * batch * KV_HEADS * min(TOP_K, pages) * BLOCK * HEAD_DIM * BYTES[format]
     description = (
