@@ -57,7 +57,7 @@ def decode(
             )
         return query
 
-    ours = partial(run, **implementation())
+    ours: Any = partial(run, **implementation())
     first = query, pools, lengths, inputs[:1]
     want = jax.jit(partial(run, implementation="reference"))(*first).astype(jnp.float32)
 
