@@ -26,7 +26,7 @@ FIVE_HEADS = np.zeros((2, 6, 5, 8), np.float32)
         ({"query": FIVE_HEADS}, ValueError, "key's 2 heads must divide query's 5 heads"),
         ({"key": GOOD["key"][0]}, ValueError, r"key must have shape \[B=2, S, K, H=8\]"),
         ({"key": GOOD["key"].astype("f2")}, TypeError, "key must have query's type float32"),
-        ({"key": GOOD["key"].astype(jnp.float8_e4m3fn)}, TypeError, "key .* at least 16 bits"),
+        ({"key": GOOD["key"].astype(jnp.float8_e5m2)}, TypeError, "key .* at least 16 bits"),
         ({"value": GOOD["value"][:, :5]}, ValueError, r"value .*S=6.*got \[2, 5, 2, 8\]"),
         ({"block_indices": np.zeros((2, 6, 2, 3))}, TypeError, "block_indices .* integers"),
         ({"block_indices": np.zeros((2, 6, 4, 3), int)}, ValueError, "block_indices .*K=2"),
