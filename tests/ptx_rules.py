@@ -89,6 +89,9 @@ def violations(ptx):
         starts = [s for s in statements if re.match(rule.opens, s.op)]
         if any(re.match(rule.needs, s.op) for s in _reached(statements, starts, rule.closes)):
             broken.add(name)
+    if "cp.async.mbarrier.arrive" in ptx:  # then the fence is the issuer's job
+        unfenced = _reached(statements, statements[:1], r"fence\.proxy\.async")
+        broken |= {"no proxy fence" for s in unfenced if s.op.startswith("tcgen05.mma")}
     if _uses_a_load_early(statements):
         broken.add("load used early")
     return broken

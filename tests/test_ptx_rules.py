@@ -40,6 +40,12 @@ def test_a_missing_wait_or_fence_is_found(instruction, rules):
     assert violations(re.sub(rf"{re.escape(instruction)}[^;]*;", "", built.ptx(STRAYS))) == rules
 
 
+def test_copies_that_report_to_a_barrier_need_the_issuers_fence():
+    ptx = built.ptx(matching("attend_tokens.sm100")[0])
+    planted = re.sub(r"(fence\.proxy\.async|cp\.async\.wait)[^;]*;", "", ptx)
+    assert violations(planted) == {"no proxy fence"}
+
+
 def test_each_load_needs_its_own_wait():
     ptx = built.ptx(STRAYS)
     for wait in re.finditer(r"tcgen05\.wait::ld[^;]*;", ptx):

@@ -108,6 +108,7 @@ class Kernel(TokenKernel):
             turn = self.gather_chunks(p, shared.feed, turn, job)
             number += 1
         cute.arch.cp_async_wait_group(0)
+        ptx.fence_async_proxy()
 
     @cute.jit
     def issue_scores(self, shared: Shared, base: Int32, turn: Int32) -> Boolean:
