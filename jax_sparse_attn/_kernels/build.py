@@ -2,6 +2,7 @@
 
 import argparse
 import ast
+import functools
 import hashlib
 import importlib.metadata
 import json
@@ -24,13 +25,18 @@ def cache_directory() -> Path:
     return Path(os.environ.get("JAX_SPARSE_ATTN_BUILD_CACHE", default))
 
 
+@functools.cache
+def _imports(source: str) -> list[ast.ImportFrom]:
+    return [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.ImportFrom)]
+
+
 def _add_sources(path: Path, found: set[Path]) -> None:
     """Add a file and all that it imports from this package."""
     if path in found or not path.exists():
         return
     found.add(path)
-    for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.ImportFrom) and node.level:
+    for node in _imports(path.read_text()):
+        if node.level:
             base = path.parents[node.level - 1].joinpath(*(node.module or "").split("."))
             for target in (base, *(base / alias.name for alias in node.names)):
                 _add_sources(target.with_suffix(".py"), found)
