@@ -78,15 +78,11 @@ class Attention(nnx.Module):
         options: dict[str, Any] = dict(block_size=sizes.block_size, is_causal=True)
         options["implementation"] = sizes.implementation
         positions = jnp.arange(tokens) + (paging.lengths[:, None] - tokens if paging else 0)
-        query, key, value = (
-            rotate(self.query(x), positions),
-            rotate(self.key(x), positions),
-            self.value(x),
-        )
+        query, key = rotate(self.query(x), positions), rotate(self.key(x), positions)
+        value = self.value(x)
         detached = jax.lax.stop_gradient(x)  # the indexer's loss trains nothing but the indexer
-        index_query, index_key = (
-            rotate(f(detached), positions) for f in (self.index_query, self.index_key)
-        )
+        index_query = rotate(self.index_query(detached), positions)
+        index_key = rotate(self.index_key(detached), positions)
         if pools and paging:
             page, place = jnp.divmod(positions, pools.key.shape[1])
             at = jnp.take_along_axis(paging.table, page, axis=1), place

@@ -67,10 +67,8 @@ def train_step(model: Model, optimizer: nnx.Optimizer, batch: Batch, dense: bool
 
 def train(model: Model, steps: int, batch: int, blocks: int) -> Iterator[Progress]:
     """Attention is dense for the first two thirds, while the indexer learns to imitate it."""
-    rng, rate = (
-        np.random.default_rng(0),
-        optax.warmup_cosine_decay_schedule(0, 1e-2, steps // 10, steps, 1e-3),
-    )
+    rng = np.random.default_rng(0)
+    rate = optax.warmup_cosine_decay_schedule(0, 1e-2, steps // 10, steps, 1e-3)
     optimizer = nnx.Optimizer(model, optax.adam(rate, b2=0.95), wrt=nnx.Param)
     for step in range(steps):
         data = make_batch(rng, batch, blocks, model.sizes.block_size)
@@ -79,7 +77,7 @@ def train(model: Model, steps: int, batch: int, blocks: int) -> Iterator[Progres
 
 def setting(tiny: bool, **sizes: Any) -> tuple[Model, dict[str, int]]:
     """A fresh model, and the arguments for `train`."""
-    small = dict(head_dim=32, block_size=8, dtype=jnp.float32) if tiny else {}
+    small: dict[str, Any] = dict(head_dim=32, block_size=8, dtype=jnp.float32) if tiny else {}
     model = Model(Sizes(VOCABULARY, **{"layers": 1} | small | sizes), nnx.Rngs(0))
     return model, dict(steps=300 if tiny else 900, batch=32 if tiny else 64, blocks=5)
 

@@ -12,6 +12,7 @@ from ._checks import Implementation
 from ._config import Config, config_or_default
 from ._packing import Packing
 from ._primitives.block_sparse import BLOCK_SPARSE_ATTENTION, PAGED_ATTENTION
+from ._promotion import default_promotion
 from ._quantized import Quantized
 from ._sequences import Layout, check_layout, key_ranges
 
@@ -67,8 +68,7 @@ def block_sparse_attention(  # type: ignore[misc]
     Args:
         query: [B, T, N, H].
         key: [B, S, K, H], or with `page_table` [pages, page_size, K, H]. It has the query's type,
-            or
-            is float8_e4m3fn or `Quantized`.
+            or is float8_e4m3fn or `Quantized`.
         value: like `key`.
         block_indices: integers, [B, T, K, top_k]. Blocks count from the start of the sequence. A
             list is a set: order is free, a repeat counts once, and an entry that names no block is
@@ -122,6 +122,7 @@ def block_sparse_attention(  # type: ignore[misc]
 @functools.partial(
     jax.jit, static_argnames=("block_size", "scale", "is_causal", "implementation", "config")
 )
+@default_promotion()
 def _attend(
     operands: tuple[Any, ...],
     layout: Layout,

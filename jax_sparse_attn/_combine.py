@@ -11,6 +11,7 @@ from . import _checks
 from ._checks import Implementation
 from ._config import Config, config_or_default
 from ._primitives.combine import COMBINE
+from ._promotion import default_promotion
 
 
 def combine(
@@ -52,6 +53,7 @@ def combine(
 
 
 @functools.partial(jax.jit, static_argnames=("implementation", "config"))
+@default_promotion()
 def _combine(
     outputs: jax.Array, residuals: jax.Array, sinks: jax.Array | None, **options: Any
 ) -> tuple[jax.Array, jax.Array]:

@@ -15,6 +15,7 @@ from ._config import Config, config_or_default
 from ._packing import Packing
 from ._primitives.block_sparse import BLOCK_SPARSE_ATTENTION
 from ._primitives.indexer import INDEX_LOSS
+from ._promotion import default_promotion
 from ._sequences import Layout, check_layout, key_ranges
 
 DENSE_RANGE = 64  # blocks that the dense loss takes at a time
@@ -113,6 +114,7 @@ def _log_add(a: jax.Array, b: jax.Array) -> jax.Array:
     jax.jit,
     static_argnames=("block_size", "scale", "index_scale", "is_causal", "implementation", "config"),
 )
+@default_promotion()
 def _loss(
     operands: tuple[Any, ...],
     layout: Layout,
@@ -135,9 +137,8 @@ def _loss(
         wide = jnp.promote_types(dtype, jnp.float32)  # the ranges' gradients add up in this
         index_query, index_key = index_query.astype(wide), index_key.astype(wide)
 
-    def student() -> list[jax.Array]:
-        keys = jnp.repeat(index_key, key.shape[2], axis=2)
-        return [index_query.astype(dtype), keys.astype(dtype)]
+    def student() -> dict[str, jax.Array]:
+        return {"index_query": index_query.astype(dtype), "index_key": index_key.astype(dtype)}
 
     def log_total(q: jax.Array, k: jax.Array, scale: float) -> jax.Array:
         def lse(lists: jax.Array) -> jax.Array:
@@ -148,16 +149,15 @@ def _loss(
 
     # The loss is stationary in the student's lse, so only higher derivatives flow through it.
     exact = options["implementation"] == "reference"
-    q, k = student() if exact else lax.stop_gradient(student())
-    student_lse = log_total(q, k, index_scale)
+    index = student() if exact else lax.stop_gradient(student())
+    repeated = jnp.repeat(index["index_key"], key.shape[2], axis=2)
+    student_lse = log_total(index["index_query"], repeated, index_scale)
     teacher_lse = log_total(query, key, scale) if teacher_lse is None else teacher_lse
     given = dict(sequences, query=query, key=key, teacher_lse=teacher_lse, student_lse=student_lse)
 
     def loss(lists: jax.Array) -> jax.Array:
-        arrays = dict(
-            zip(("index_query", "index_key"), student(), strict=True), block_indices=lists
-        )
-        return INDEX_LOSS(given | arrays, scale=scale, index_scale=index_scale, **options)[0]
+        arrays = dict(given, **student(), block_indices=lists)
+        return INDEX_LOSS(arrays, scale=scale, index_scale=index_scale, **options)[0]
 
     total = _reduce_ranges(loss, jnp.add, lists, ranges)
     return total if batched else total[0]

@@ -9,6 +9,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from . import _checks
+from ._primitives.sharding import gathered
 
 
 @jax.tree_util.register_dataclass
@@ -40,12 +41,11 @@ class Packing:
         if ids.ndim not in (1, 2):
             raise ValueError(f"segment_ids must have shape [B, T] or [T], got {list(ids.shape)}")
         axis, size = ids.ndim - 1, ids.shape[-1]
+        ids = gathered(ids, axis) if isinstance(ids, jax.Array) else ids
         token = lax.broadcasted_iota(jnp.int32, ids.shape, axis)
         changes = jnp.asarray(ids[..., 1:] != ids[..., :-1])  # compared before any narrowing
-        edge = jnp.ones((*ids.shape[:-1], min(size, 1)), bool)
-        is_first, is_last = (
-            jnp.concatenate(parts, axis) for parts in ([edge, changes], [changes, edge])
-        )
+        edges = jnp.pad(changes, [(0, 0)] * axis + [(1, 1)], constant_values=True)
+        is_first, is_last = edges[..., :size], edges[..., 1 : size + 1]
         start = lax.cummax(jnp.where(is_first, token, 0), axis)
         end = lax.cummin(jnp.where(is_last, token + 1, size), axis, reverse=True)
         length = end - start
@@ -83,10 +83,8 @@ class Packing:
             token = jnp.arange(size, dtype=jnp.int32)
             after = jnp.searchsorted(queries, token, side="right")
             # Outside every sequence both bounds are the same offset, so there are no keys.
-            first, last = (
-                jnp.maximum(after - 1, 0).astype(jnp.int32),
-                jnp.minimum(after, len(queries) - 1),
-            )
+            first = jnp.maximum(after - 1, 0).astype(jnp.int32)
+            last = jnp.minimum(after, len(queries) - 1)
             return keys[first], keys[last] - keys[first], queries[last] - 1 - token, first
 
         leaves = (jax.vmap(locate) if queries.ndim == 2 else locate)(queries, keys)

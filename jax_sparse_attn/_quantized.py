@@ -10,6 +10,7 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from . import _checks
+from ._promotion import default_promotion
 from .reference.cache import FP8, NVFP4_BLOCK, decode
 
 Format = Literal["fp8", "nvfp4"]
@@ -49,6 +50,7 @@ class Quantized:
         """
         return _Indexer(self)
 
+    @default_promotion()
     def dequantize(self, dtype: DTypeLike = jnp.float32) -> jax.Array:
         return decode(self.data, self.block_scales, self.tensor_scale).astype(dtype)
 
@@ -94,16 +96,13 @@ class _Indexer:
     index: Any = None
 
     def __getitem__(self, index: Any) -> "_Indexer":
-        return _Indexer(
-            self.cache, (*(index if isinstance(index, tuple) else (index,)), slice(None))
-        )
+        leading = index if isinstance(index, tuple) else (index,)
+        return _Indexer(self.cache, (*leading, slice(None)))
 
     def set(self, x: ArrayLike, **options: Any) -> Quantized:
         """`options` are those of an array's `at[index].set`."""
-        cache, new = (
-            self.cache,
-            quantize(x, self.cache.format, tensor_scale=self.cache.tensor_scale),
-        )
+        cache = self.cache
+        new = quantize(x, cache.format, tensor_scale=cache.tensor_scale)
         if new.shape[-1] != cache.shape[-1]:
             raise ValueError(f"x must have the cache's H of {cache.shape[-1]}, got {new.shape[-1]}")
         data, scales = jax.tree.map(
@@ -149,6 +148,7 @@ def _to_fp4(x: jax.Array) -> jax.Array:
     return codes[..., ::2] | codes[..., 1::2] << 4
 
 
+@default_promotion()
 def quantize(x: ArrayLike, format: Format, *, tensor_scale: ArrayLike | None = None) -> Quantized:
     """Round an array [..., H] to "fp8" or "nvfp4". Values beyond the format's range saturate.
 
@@ -166,16 +166,14 @@ def quantize(x: ArrayLike, format: Format, *, tensor_scale: ArrayLike | None = N
         )
     if tensor_scale is None:
         largest = jnp.abs(values).max(where=jnp.isfinite(values), initial=0)
-        tensor_scale = jnp.where(
-            largest > 0, largest / _FP8_MAX / (1 if format == "fp8" else _FP4_MAX), 1
-        )
+        fitted = largest / _FP8_MAX / (1 if format == "fp8" else _FP4_MAX)
+        tensor_scale = jnp.where(largest > 0, fitted, 1)
     scale = _scalar(tensor_scale)
     values = _divide(values, scale)
     if format == "fp8":
         return Quantized(_to_fp8(values), None, scale)
     blocks = values.reshape(*values.shape[:-1], values.shape[-1] // NVFP4_BLOCK, NVFP4_BLOCK)
-    scales = _to_fp8(
-        jnp.where(jnp.isnan(blocks).any(-1), jnp.nan, jnp.abs(blocks).max(-1) / _FP4_MAX)
-    )
+    spoiled = jnp.isnan(blocks).any(-1)
+    scales = _to_fp8(jnp.where(spoiled, jnp.nan, jnp.abs(blocks).max(-1) / _FP4_MAX))
     codes = _to_fp4(_divide(blocks, scales.astype(jnp.float32)[..., None]).reshape(values.shape))
     return Quantized(codes, scales, scale)

@@ -12,6 +12,7 @@ from ._checks import Implementation
 from ._config import Config, config_or_default
 from ._packing import Packing
 from ._primitives.indexer import SELECT_BLOCKS
+from ._promotion import default_promotion
 from ._quantized import Quantized
 from ._sequences import Layout, check_layout, key_ranges
 
@@ -82,6 +83,7 @@ def select_blocks(
         *("implementation", "config"),
     ),
 )
+@default_promotion()
 def _select(
     query: jax.Array, key: Cache, layout: Layout, *, is_causal: bool, **options: Any
 ) -> jax.Array:

@@ -5,9 +5,11 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from . import _checks
 from ._packing import Packing
+from ._primitives.sharding import gathered
 
 
 class Layout(NamedTuple):
@@ -66,7 +68,9 @@ def _check_table(given: Layout, batch: tuple[int, ...], page_size: int) -> jax.A
         raise ValueError(
             f"page_table gives a batch row {keys} keys; the limit is {_checks.INT32_MAX}"
         )
-    return table.reshape(rows, sequences * table.shape[1])
+    # Splitting an axis and merging two are separate steps, or an Explicit mesh would refuse them.
+    table = gathered(gathered(table, 1), 0, rows).reshape(rows, sequences, table.shape[1])
+    return lax.collapse(table, 1)
 
 
 def _check_packing(given: Layout, batch: tuple[int, ...], queries: int) -> Packing:
@@ -99,9 +103,9 @@ def key_ranges(
     keys = key_shape[-3] * (1 if table is None else table.shape[1] // sequences)
 
     def clamped(lengths: jax.Array | None, size: int) -> jax.Array:
-        return (
-            jnp.full((1, 1), size, jnp.int32) if lengths is None else lengths.clip(0, size)[:, None]
-        )
+        if lengths is None:
+            return jnp.full((1, 1), size, jnp.int32)
+        return lengths.clip(0, size)[:, None]
 
     if (packing := layout.packing) is not None:
         start = packing._key_start.clip(0, keys)
@@ -111,10 +115,8 @@ def key_ranges(
             length = packing._key_length.clip(0, keys)
         position = length - 1 - packing._queries_after.clip(0)
     else:
-        start = jnp.zeros((), jnp.int32)
-        after = (
-            clamped(layout.query_seq_lengths, queries) - 1 - jnp.arange(queries, dtype=jnp.int32)
-        )
+        start, token = jnp.zeros((), jnp.int32), jnp.arange(queries, dtype=jnp.int32)
+        after = clamped(layout.query_seq_lengths, queries) - 1 - token
         length = jnp.where(after < 0, 0, clamped(layout.key_value_seq_lengths, keys))
         position = length - 1 - after if layout.query_positions is None else layout.query_positions
     visible = position.clip(-1, length - 1) + 1 if is_causal else length

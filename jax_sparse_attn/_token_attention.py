@@ -11,6 +11,7 @@ from . import _checks
 from ._checks import Implementation
 from ._config import Config, config_or_default
 from ._primitives.token_sparse import TOKEN_SPARSE_ATTENTION
+from ._promotion import default_promotion
 
 
 def token_sparse_attention(
@@ -73,13 +74,15 @@ def token_sparse_attention(
 
 
 @functools.partial(jax.jit, static_argnames=("value_dim", "scale", "implementation", "config"))
+@default_promotion()
 def _attend(operands: tuple[Any, ...], sinks: jax.Array | None, **options: Any) -> list[jax.Array]:
     batched = operands[0].ndim == 4
     query, key_value, indices, lengths = jax.tree.map(lambda x: x if batched else x[None], operands)
     top_k, sinks = indices.shape[-1], None if sinks is None else sinks[None]
-    lengths = (
-        jnp.full(query.shape[:2], top_k, jnp.int32) if lengths is None else lengths.clip(0, top_k)
-    )
+    if lengths is None:
+        lengths = jnp.full(query.shape[:2], top_k, jnp.int32)
+    else:
+        lengths = lengths.clip(0, top_k)
     arrays = dict(query=query, key_value=key_value, token_indices=indices, top_k_lengths=lengths)
     output, lse, largest = TOKEN_SPARSE_ATTENTION(dict(arrays, sinks=sinks), **options)
     return [x if batched else x[0] for x in (output, lse, jax.lax.stop_gradient(largest))]

@@ -8,7 +8,7 @@ import pytest
 # Several test processes share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 jax.config.update("jax_num_cpu_devices", 8)
-pytest.register_assert_rewrite("oracle", "backends")
+pytest.register_assert_rewrite("oracle", "backends", "operations")
 
 from backends import BACKENDS, KERNEL_BACKENDS  # noqa: E402
 

@@ -35,8 +35,9 @@ def on_cpu():
         yield
 
 
-def make_mesh(kind):
-    return jax.make_mesh((2, 2, 2), ("x", "y", "z"), (kind,) * 3, devices=jax.devices("cpu"))
+def make_mesh(*kinds):
+    """With a kind for each of its three axes, or one for all."""
+    return jax.make_mesh((2, 2, 2), ("x", "y", "z"), (kinds * 3)[:3], devices=jax.devices("cpu"))
 
 
 def specs(batch, queries, heads, kv_heads):

@@ -145,10 +145,8 @@ def attend(
     if few:
         decode.add_decode(program, target, problem, features, values, config.max_workspace_bytes)
     else:
-        kernels, schedule = (
-            choose(target, features),
-            make_schedule(problem, config.max_workspace_bytes),
-        )
+        kernels = choose(target, features)
+        schedule = make_schedule(problem, config.max_workspace_bytes)
         program.add_result("workspace", scratch(schedule.workspace_bytes))
         values |= _shared_values(schedule, program.places)
         for first_segment in range(0, schedule.segments, schedule.pass_segments):

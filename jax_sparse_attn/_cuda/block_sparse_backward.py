@@ -12,6 +12,7 @@ from .cache import Cache
 from .calls import Arrays, float_sinks, sinks_gradient
 from .pair_schedule import PairCosts, make_pair_schedule
 from .program import Program
+from .rounding import Rounding, key_sum_bytes
 from .target import Unsupported, find_target
 from .workspace import scratch
 
@@ -27,9 +28,7 @@ def gradients(
         )
     problem, features = describe(arrays, cache, target, config, block_size, scale)
     attend = target.kernel("attend_backward", **features)
-    prepare, rounding = (
-        target.kernel(name, dtype=query.dtype.name) for name in ("prepare_rows", "round_gradients")
-    )
+    prepare = target.kernel("prepare_rows", dtype=query.dtype.name)
     key_shape = (problem.batch, *arrays["key"].shape[1:])  # shared keys have a gradient for each
     shapes = {"query": query.shape, "key": key_shape, "value": key_shape}
     others = {"sinks": sinks_gradient(arrays)} if "sinks" in arrays else {}
@@ -37,36 +36,29 @@ def gradients(
         return others | {name: jnp.zeros(shape, query.dtype) for name, shape in shapes.items()}
 
     row_bytes = 4 * problem.head_dim
-    key_sum_bytes = (pairs.check_key_slots(problem) + 1) * row_bytes
+    sum_bytes = key_sum_bytes(pairs.check_key_slots(problem), problem.head_dim)
     costs = PairCosts(problem.group * row_bytes, 2 * problem.group * row_bytes, item_slabs=(8, 64))
     schedule = make_pair_schedule(
         problem, costs, config.deterministic_backward, config.max_workspace_bytes
     )
     results = {f"d_{n}": jax.ShapeDtypeStruct(shape, query.dtype) for n, shape in shapes.items()}
-    results |= {name: scratch(key_sum_bytes) for name in ("key_sums", "value_sums")}
+    results |= {name: scratch(sum_bytes) for name in ("key_sums", "value_sums")}
     results["workspace"] = scratch(schedule.offsets()["end"])
     names = ("query", "block_indices", "output", "lse", "d_output", "d_lse")
     operands = {name: arrays[name] for name in names} | cache.operands()
     operands["sinks"] = float_sinks(arrays, problem.batch, query.shape[2])
     program = Program(operands, results)
-    places, shared = program.places, cache.values(program.places, block_size)
+    rounding = Rounding(program, target, query.dtype.name)
+    shared = cache.values(program.places, block_size)
     shared |= {"has_sinks": "sinks" in arrays, "scale_log2": scale * math.log2(math.e)}
 
-    program.zero(places["key_sums"], key_sum_bytes)
-    program.zero(places["value_sums"], key_sum_bytes)
+    program.zero(shared["key_sums"], sum_bytes)
+    program.zero(shared["value_sums"], sum_bytes)
     for values in pairs.plan_passes(program, target, schedule, shared):
         program.launch_threads(prepare, 8 * values["slots"] * problem.group, values)
         program.launch(attend, values["segment_count"] * schedule.segment_items, values)
-        sums = dict(sums=values["query_sums"], gradient=places["d_query"], scale=scale)
-        pairs.round_sums(program, rounding, values, **sums)
-    for name, factor in (("key", scale), ("value", 1.0)):
-        sums = dict(sums=places[f"{name}_sums"], gradient=places[f"d_{name}"], scale=factor)
-        pairs.round_sums(
-            program,
-            rounding,
-            values,
-            **sums,
-            **pairs.key_rounding(problem.batch, problem.kv_heads, problem.keys),
-        )
+        rounding.queries(values, "d_query", scale)
+    rounding.keys(values, "key_sums", "d_key", scale)
+    rounding.keys(values, "value_sums", "d_value", 1.0)
     outputs = program.call()
     return others | {name: outputs[f"d_{name}"] for name in shapes}

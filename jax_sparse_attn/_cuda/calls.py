@@ -17,9 +17,13 @@ def check_limits(limits: Mapping[str, tuple[int, int]]) -> None:
             raise Unsupported(f"the kernels take at most {limit} {what}, got {size}")
 
 
+def too_little_workspace(least: int, budget: int) -> Unsupported:
+    return Unsupported(f"this call needs max_workspace_bytes of at least {least}, got {budget}")
+
+
 def check_budget(least: int, budget: int) -> None:
     if budget < least:
-        raise Unsupported(f"this call needs max_workspace_bytes of at least {least}, got {budget}")
+        raise too_little_workspace(least, budget)
 
 
 def check_scale(scale: float) -> None:

@@ -7,7 +7,7 @@ from .._kernels.signatures.decode import MAX_SPLITS, WARPS
 from .program import Program
 from .schedule import Problem
 from .target import Target
-from .workspace import ceil_div, lay_out, scratch
+from .workspace import ALIGNMENT, ceil_div, even_share, lay_out, scratch
 
 MAX_QUERIES = 8  # for each sequence, on average
 ENOUGH_BLOCKS = 264  # two for each SM of a large GPU
@@ -21,29 +21,22 @@ def add_decode(
     values: dict[str, Any],
     budget: int,
 ) -> None:
-    attend = target.kernel(
-        "attend_decode", **{k: x for k, x in features.items() if k != "block_size"}
-    )
+    attend = target.kernel("attend_decode", **features | {"block_size": None})
     slots = problem.batch * problem.queries * problem.kv_heads
     jobs, rows = slots * ceil_div(problem.group, 16), slots * problem.group
-    turns = ceil_div(
-        problem.top_k * problem.block_size,
-        PIECE * WARPS,
-    )
-    affordable = (budget - 512) // (4 * rows * (problem.head_dim + 1))
+    turns = ceil_div(problem.top_k * problem.block_size, PIECE * WARPS)
+    affordable = (budget - 2 * ALIGNMENT) // (4 * rows * (problem.head_dim + 1))
     splits = max(1, min(ENOUGH_BLOCKS // jobs, MAX_SPLITS, turns, affordable))
-    splits = ceil_div(turns, ceil_div(turns, splits))
+    splits = even_share(turns, splits)
     values = values | problem.values() | {"splits": splits, "rows": rows}
     values |= {"heads": problem.kv_heads * problem.group}
     if splits == 1:
-        program.launch(
-            attend, jobs, dict(values, partials=values["lse"], partial_lse=values["lse"])
-        )
+        unused = dict.fromkeys(("partials", "partial_lse"), values["lse"])
+        program.launch(attend, jobs, values | unused)
         return
     offsets = lay_out(partials=4 * rows * splits * problem.head_dim, partial_lse=4 * rows * splits)
     workspace = program.add_result("workspace", scratch(offsets["end"]))
     values |= {name: workspace.plus(offset) for name, offset in offsets.items()}
     program.launch(attend, jobs * splits, values)
-    program.launch_threads(
-        target.kernel("merge_splits", dtype=features["dtype"]), 32 * rows, values
-    )
+    merge = target.kernel("merge_splits", dtype=features["dtype"])
+    program.launch_threads(merge, 32 * rows, values)

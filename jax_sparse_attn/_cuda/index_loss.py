@@ -1,6 +1,11 @@
-"""Launch the indexer's loss and its gradients, on the planning of attention's backward pass."""
+"""Launch the indexer's loss and its gradients, on the planning of attention's backward pass.
 
+One kernel gives the gradients if there is a cotangent, and otherwise each entry's loss.
+"""
+
+import functools
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -11,92 +16,96 @@ from . import pairs
 from .block_sparse import describe
 from .cache import Cache
 from .calls import Arrays, check_scale
-from .pair_schedule import PairCosts, make_pair_schedule
+from .pair_schedule import PairCosts, PairSchedule, make_pair_schedule
 from .program import Program
+from .rounding import Rounding, key_sum_bytes
 from .target import Unsupported, find_target
 from .workspace import scratch
 
-_OPERANDS = ("query", "index_query", "index_key", "teacher_lse", "student_lse", "block_indices")
+_OPERANDS = ("query", "index_query", "teacher_lse", "student_lse", "block_indices")
 
 
-def _run(
-    arrays: Arrays, config: Config, *, block_size: int, scale: float, index_scale: float
-) -> Arrays | None:
-    """The gradients if there is a cotangent, otherwise each entry's loss; None for no work."""
-    target, cache, backward = find_target(config), Cache(arrays), "d_loss" in arrays
-    teacher, features = describe(arrays, cache, target, config, block_size, scale)
-    index_query, index_dim = arrays["index_query"], arrays["index_query"].shape[-1]
-    kernel = target.kernel("index_loss", **features, index_dim=index_dim)
-    check_scale(index_scale)
-    if index_query.dtype != (dtype := arrays["query"].dtype):
-        raise Unsupported(
-            f"the kernels take index_query of query's {dtype}, got {index_query.dtype}"
-        )
-    if backward and config.deterministic_backward:
-        raise Unsupported("the loss's gradient kernels cannot honour deterministic_backward")
-    if teacher.is_empty:
-        return None
+class _Call:
+    """What the value and the gradients share. Making one raises Unsupported if no kernel serves."""
 
-    problem = teacher._replace(group=1, head_dim=index_dim)
-    key_sum_bytes = (pairs.check_key_slots(problem) + 1) * 4 * index_dim
-    costs = PairCosts(
-        4 * index_dim * backward, 2 * teacher.group * teacher.head_dim + 6 * index_dim, (1, 4)
-    )
-    schedule = make_pair_schedule(problem, costs, False, config.max_workspace_bytes)
-    results = {"workspace": scratch(schedule.offsets()["end"])}
-    operands = {
-        name: arrays[name] for name in _OPERANDS + ("d_loss",) * backward
-    } | cache.operands()
-    if backward:
-        shapes = {
-            "index_query": index_query.shape,
-            "index_key": (problem.batch, *arrays["index_key"].shape[1:]),
+    def __init__(
+        self, arrays: Arrays, config: Config, *, block_size: int, scale: float, index_scale: float
+    ) -> None:
+        self._arrays, self._config, self._backward = arrays, config, "d_loss" in arrays
+        self.target, self._cache = find_target(config), Cache(arrays)
+        teacher, features = describe(arrays, self._cache, self.target, config, block_size, scale)
+        index_dim, dtype = arrays["index_query"].shape[-1], arrays["query"].dtype
+        self._kernel = self.target.kernel("index_loss", **features, index_dim=index_dim)
+        check_scale(index_scale)
+        if (found := arrays["index_query"].dtype) != dtype:
+            raise Unsupported(f"the kernels take index_query of query's {dtype}, got {found}")
+        self.teacher, self.student = teacher, teacher._replace(group=1, head_dim=index_dim)
+        self._values = {
+            "teacher_heads": teacher.group,
+            "teacher_scale_log2": scale * math.log2(math.e),
+            "student_scale_log2": index_scale * math.log2(math.e),
+            "backward": self._backward,
+            "per_entry": not self._backward,
         }
-        results |= {
-            f"d_{name}": jax.ShapeDtypeStruct(shape, dtype) for name, shape in shapes.items()
-        }
-        results["key_sums"] = scratch(key_sum_bytes)
-    else:
-        results["losses"] = jax.ShapeDtypeStruct(arrays["block_indices"].shape, jnp.float32)
-    program = Program(operands, results)
-    places, rounding = program.places, target.kernel("round_gradients", dtype=dtype.name)
-    shared: dict[str, Any] = (
-        dict.fromkeys(("losses", "d_loss", "key_sums"), places["workspace"]) | places
-    )
-    shared |= dict(teacher_heads=teacher.group, backward=backward, per_entry=not backward)
-    shared["teacher_scale_log2"], shared["student_scale_log2"] = (
-        x * math.log2(math.e) for x in (scale, index_scale)
-    )
 
-    zeroed = "key_sums" if backward else "losses"
-    program.zero(places[zeroed], key_sum_bytes if backward else 4 * results["losses"].size)
-    for values in pairs.plan_passes(program, target, schedule, shared):
-        program.launch(kernel, values["segment_count"] * schedule.segment_items, values)
-        if backward:
-            sums = dict(sums=values["query_sums"], gradient=places["d_index_query"])
-            pairs.round_sums(program, rounding, values, **sums, scale=index_scale)
-    if backward:
-        sums = dict(sums=places["key_sums"], gradient=places["d_index_key"], scale=index_scale)
-        pairs.round_sums(
-            program,
-            rounding,
-            values,
-            **sums,
-            **pairs.key_rounding(problem.batch, problem.kv_heads, problem.keys),
-        )
-    return program.call()
+    @functools.cached_property
+    def _schedule(self) -> PairSchedule:
+        teacher, index_dim = self.teacher, self.student.head_dim
+        slot_bytes = 2 * teacher.group * teacher.head_dim + 6 * index_dim
+        costs = PairCosts(4 * index_dim * self._backward, slot_bytes, item_slabs=(1, 4))
+        return make_pair_schedule(self.student, costs, False, self._config.max_workspace_bytes)
+
+    def program(self, **results: jax.ShapeDtypeStruct) -> Program:
+        """The kernel takes a copy of the index keys for each key-value head."""
+        pairs.check_key_slots(self.student)
+        index_key = jnp.repeat(self._arrays["index_key"], self.student.kv_heads, axis=2)
+        names = _OPERANDS + ("d_loss",) * self._backward
+        operands = {name: self._arrays[name] for name in names} | {"index_key": index_key}
+        workspace = scratch(self._schedule.offsets()["end"])
+        return Program(operands | self._cache.operands(), {"workspace": workspace, **results})
+
+    def plan_passes(self, program: Program) -> Iterator[dict[str, Any]]:
+        unused = dict.fromkeys(("losses", "d_loss", "key_sums"), program.places["workspace"])
+        shared = unused | program.places | self._values
+        return pairs.plan_passes(program, self.target, self._schedule, shared)
+
+    def launch(self, program: Program, values: dict[str, Any]) -> None:
+        program.launch(self._kernel, values["segment_count"] * self._schedule.segment_items, values)
 
 
 def loss(arrays: Arrays, config: Config, **options: Any) -> list[jax.Array]:
-    if results := _run(arrays, config, **options):
-        return [results["losses"].sum(-1)]
-    return [jnp.zeros(arrays["index_query"].shape[:3], jnp.float32)]
+    call, shape = _Call(arrays, config, **options), arrays["block_indices"].shape
+    if call.teacher.is_empty:
+        return [jnp.zeros(shape[:3], jnp.float32)]
+    program = call.program(losses=jax.ShapeDtypeStruct(shape, jnp.float32))
+    program.zero(program.places["losses"], 4 * math.prod(shape))
+    for values in call.plan_passes(program):
+        call.launch(program, values)
+    return [program.call()["losses"].sum(-1)]
 
 
 def gradients(arrays: Arrays, config: Config, **options: Any) -> Arrays:
-    results, batch = _run(arrays, config, **options), len(arrays["index_query"])
-    return {
-        name: results[f"d_{name}"] if results else jnp.zeros((batch, *x.shape[1:]), x.dtype)
-        for name, x in arrays.items()
-        if name in ("index_query", "index_key")
-    }
+    call, query = _Call(arrays, config, **options), arrays["index_query"]
+    problem, scale = call.student, options["index_scale"]
+    if config.deterministic_backward:
+        raise Unsupported("the loss's gradient kernels cannot honour deterministic_backward")
+    keys = (problem.batch, problem.keys)  # shared keys have a gradient for each batch row
+    if call.teacher.is_empty:
+        d_key = jnp.zeros((*keys, 1, problem.head_dim), query.dtype)
+        return {"index_query": jnp.zeros_like(query), "index_key": d_key}
+
+    sum_bytes = key_sum_bytes(pairs.check_key_slots(problem), problem.head_dim)
+    program = call.program(
+        d_index_query=jax.ShapeDtypeStruct(query.shape, query.dtype),
+        d_index_key=jax.ShapeDtypeStruct((*keys, *query.shape[2:]), query.dtype),
+        key_sums=scratch(sum_bytes),
+    )
+    rounding = Rounding(program, call.target, query.dtype.name)
+    program.zero(program.places["key_sums"], sum_bytes)
+    for values in call.plan_passes(program):
+        call.launch(program, values)
+        rounding.queries(values, "d_index_query", scale)
+    rounding.keys(values, "key_sums", "d_index_key", scale)
+    results = program.call()
+    d_key = results["d_index_key"].sum(2, keepdims=True)
+    return {"index_query": results["d_index_query"], "index_key": d_key}

@@ -14,9 +14,9 @@ from .._kernels.signatures.backward import (
     SEGMENT_WORDS,
     STATISTICS_BYTES,
 )
-from .calls import check_budget
+from .calls import too_little_workspace
 from .schedule import Problem
-from .workspace import ceil_div, lay_out
+from .workspace import ceil_div, even_share, lay_out
 
 SEGMENT_BYTES = 24 << 20  # a segment's queries, output gradients and sums stay in L2
 ORDERED_SLOTS = 1 << 14  # bounds the quadratic work of ordering a segment's pairs
@@ -76,6 +76,7 @@ class PairSchedule:
     def offsets(self) -> dict[str, int]:
         """Where each table starts in the workspace. Those before "items" start as zero."""
         entries, segments = self.pass_slots * self.problem.top_k, self.pass_segments
+        sums = self.pass_slots * self.parts + 1  # rows come in twos
         return lay_out(
             segments=4 * segments * SEGMENT_WORDS,
             buckets=4 * segments * self.segment_buckets * BUCKET_WORDS,
@@ -84,8 +85,7 @@ class PairSchedule:
             pairs=4 * entries * PAIR_WORDS,
             pair_entries=4 * entries * self.deterministic,
             statistics=self.pass_slots * self.problem.group * STATISTICS_BYTES,
-            query_sums=(self.pass_slots * self.parts + 1)
-            * self.costs.sum_bytes,  # rows come in twos
+            query_sums=sums * self.costs.sum_bytes,
         )
 
 
@@ -110,10 +110,10 @@ def make_pair_schedule(
         size = min(longest, ceil_div(pass_slots, segments))
         return PairSchedule(problem, costs, deterministic, size, segments)
 
-    pass_slots = ceil_div(slots, ceil_div(slots, most))
+    pass_slots = even_share(slots, most)
     while (size := schedule(pass_slots).offsets()["end"]) > budget:
         if pass_slots == 1:
-            check_budget(size, budget)
+            raise too_little_workspace(size, budget)
         fewer = max(1, min(pass_slots - 1, math.floor(pass_slots * budget / size)))
-        pass_slots = ceil_div(slots, ceil_div(slots, fewer))
+        pass_slots = even_share(slots, fewer)
     return schedule(pass_slots)

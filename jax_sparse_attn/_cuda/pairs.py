@@ -1,21 +1,20 @@
-"""Launch the planning that all key-stationary gradient kernels share, and their rounding."""
+"""Launch the planning that all key-stationary gradient kernels share."""
 
 from collections.abc import Iterator
 from typing import Any
 
 from .._checks import INT32_MAX
-from .installed import Kernel
+from .calls import check_limits
 from .pair_schedule import PairSchedule
 from .program import Program
 from .schedule import Problem
-from .target import Target, Unsupported
+from .target import Target
 from .workspace import ceil_div
 
 
 def check_key_slots(problem: Problem) -> int:
-    slots, limit = problem.batch * problem.kv_heads * problem.keys, INT32_MAX // 16
-    if slots > limit:
-        raise Unsupported(f"gradients take at most {limit} keys (B * S * K), got {slots}")
+    slots = problem.batch * problem.kv_heads * problem.keys
+    check_limits({"keys (B * S * K) for gradients": (slots, INT32_MAX // 16)})
     return slots
 
 
@@ -42,15 +41,3 @@ def plan_passes(
         if schedule.costs.sum_bytes and not schedule.deterministic:
             program.zero(values["query_sums"], (slots + 1) * schedule.costs.sum_bytes)
         yield values
-
-
-def round_sums(program: Program, kernel: Kernel, values: dict[str, Any], **changes: Any) -> None:
-    values = values | changes
-    threads = values["slots"] * values["group"] * values["head_dim"] // 16
-    program.launch_threads(kernel, threads, values)
-
-
-def key_rounding(batch: int, kv_heads: int, keys: int) -> dict[str, Any]:
-    """The parameters with which `round_sums` takes all key slots."""
-    slots = batch * kv_heads * keys
-    return dict(first_slot=0, slots=slots, queries=keys, group=1, parts=1, deterministic=0)

@@ -7,8 +7,8 @@ import dataclasses
 from typing import Any, NamedTuple
 
 from .._kernels.signatures.forward import ROUND_WORDS, RUN_WORDS, SLAB_WORDS, Tiling
-from .target import Unsupported
-from .workspace import ALIGNMENT, ceil_div, lay_out
+from .calls import too_little_workspace
+from .workspace import ALIGNMENT, ceil_div, even_share, lay_out
 
 SEGMENT_QUERY_BYTES = 16 << 20  # a segment's queries stay in L2 while partials stream through it
 MAX_TABLE_BYTES = 1 << 30  # with MAX_PASS_SLABS, keeps every index into the tables within int32
@@ -134,7 +134,7 @@ def _fit(schedule: Schedule, budget: int) -> Schedule | None:
     most = min(table_budget // segment_bytes, MAX_PASS_SLABS // max(slabs, 1))
     if most < 1:
         return None
-    segments = ceil_div(schedule.segments, ceil_div(schedule.segments, most))
+    segments = even_share(schedule.segments, most)
     room = (spare - segments * segment_bytes) // schedule.problem.slab_bytes
     if room < 2 * slabs:  # a round must be able to start a second segment; otherwise run one a pass
         segments = 1
@@ -148,7 +148,7 @@ def _largest_fit(problem: Problem, has_strays: bool, tiles: int, budget: int) ->
     """The schedule with the longest even segments, of at most this many tiles, that fits."""
     head_tiles = ceil_div(problem.queries, problem.tile_tokens)
     while tiles:
-        even = ceil_div(head_tiles, ceil_div(head_tiles, tiles))
+        even = even_share(head_tiles, tiles)
         if schedule := _fit(Schedule(problem, has_strays, even), budget):
             return schedule
         tiles = even * 3 // 4
@@ -173,4 +173,4 @@ def make_schedule(problem: Problem, budget: int) -> Schedule:
         return schedule
     smallest = Schedule(problem, False, 1)
     least = sum(smallest._table_bytes().values()) + ALIGNMENT * len(smallest.offsets())
-    raise Unsupported(f"this call needs max_workspace_bytes of at least {least}, got {budget}")
+    raise too_little_workspace(least, budget)

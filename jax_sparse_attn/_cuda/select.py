@@ -27,9 +27,8 @@ def select(
     """Return the lists, or raise Unsupported."""
     target, cache, query = find_target(config), Cache(arrays), arrays["query"]
     batch, queries, heads, head_dim = query.shape
-    score = target.kernel(
-        "score_blocks", dtype=query.dtype.name, head_dim=head_dim, cache=cache.format
-    )
+    features = dict(dtype=query.dtype.name, head_dim=head_dim, cache=cache.format)
+    score, choose = target.kernel("score_blocks", **features), target.kernel("choose_blocks")
     if block_size not in BLOCK_SIZES:
         raise Unsupported(f"the kernels take block_size 64 or 128, got {block_size}")
     rows = batch * queries * heads
@@ -43,10 +42,8 @@ def select(
     assert score.variant.family
     tile_rows = score.variant.family.tiling.crews * score.variant.family.tiling.rows
     row_tiles, capacity = ceil_div(queries * heads, tile_rows), NARROW if top_k <= NARROW else WIDE
-    tiles, budget = (
-        batch * row_tiles,
-        min(config.max_workspace_bytes, MAX_PASS_BYTES) - 3 * ALIGNMENT,
-    )
+    tiles = batch * row_tiles
+    budget = min(config.max_workspace_bytes, MAX_PASS_BYTES) - 3 * ALIGNMENT
     split_bytes, other_bytes = 8 * capacity * tile_rows, (8 + 4 * top_k) * tile_rows
     check_budget(split_bytes + other_bytes + 3 * ALIGNMENT, config.max_workspace_bytes)
     steps = ceil_div(cache.row_keys // sequences, STEP_KEYS)
@@ -70,5 +67,5 @@ def select(
         for done in range(0, top_k, capacity):
             values |= dict(first_tile=first, rows=count * tile_rows, done=done)
             program.launch(score, count * splits, values)
-            program.launch_threads(target.kernel("choose_blocks"), 32 * values["rows"], values)
+            program.launch_threads(choose, 32 * values["rows"], values)
     return [program.call()["block_indices"]]

@@ -1,12 +1,13 @@
 """Find the kernels for a GPU and a call, or say what is missing."""
 
+import functools
 import os
 from typing import Any, NamedTuple
 
 import jax
 
 from .._config import Config
-from .._kernels.catalog import CATALOG, FAMILIES, PORTABLE, Family, capability, runs_on
+from .._kernels.catalog import CATALOG, FAMILIES, PORTABLE, Family, Variant, capability, runs_on
 from . import installed
 
 PORTABLE_VARIABLE = "JAX_SPARSE_ATTN_PORTABLE"
@@ -27,29 +28,29 @@ class Target(NamedTuple):
 
         A family that lacks the kernel borrows the portable one.
         """
-        variants = [v for v in CATALOG if (v.kernel, v.arch) == (name, self.arch)]
-        own = [variant for variant in variants if variant.family in (None, self.family)]
-        variants = own or [variant for variant in variants if variant.family == PORTABLE]
-        if not variants:
-            families = dict.fromkeys(v.folder for v in CATALOG if v.kernel == name)
-            raise Unsupported(
-                f"only the {' and '.join(families)} family has {name}, not {self.family.name}"
-            )
-        for feature, wanted in ({"cache": None} | features).items():
-            offered = list(dict.fromkeys(getattr(variant, feature) for variant in variants))
-            if wanted not in offered:
-                choices = " or ".join(str(x or "16-bit") for x in offered)
-                cache = (
-                    f" with {features['cache']}"
-                    if features.get("cache") and feature != "cache"
-                    else ""
-                )
-                raise Unsupported(f"the kernels take {feature} {choices}{cache}, got {wanted}")
-            variants = [variant for variant in variants if getattr(variant, feature) == wanted]
-        [variant] = variants
+        variant = _find_variant(self, name, **features)
         if variant not in installed.KERNELS:
             raise Unsupported(f"kernel {variant.name} {installed.PROBLEMS[variant]}")
         return installed.KERNELS[variant]
+
+
+@functools.cache
+def _find_variant(target: Target, name: str, cache: str | None = None, **features: Any) -> Variant:
+    variants = [v for v in CATALOG if (v.kernel, v.arch) == (name, target.arch)]
+    own = [variant for variant in variants if variant.family in (None, target.family)]
+    variants = own or [variant for variant in variants if variant.family == PORTABLE]
+    if not variants:
+        families = " and ".join(dict.fromkeys(v.folder for v in CATALOG if v.kernel == name))
+        raise Unsupported(f"{name} is only among the {families} kernels, not {target.family.name}")
+    for feature, wanted in {"cache": cache, **features}.items():
+        offered = list(dict.fromkeys(getattr(variant, feature) for variant in variants))
+        if wanted not in offered:
+            choices = " or ".join(str(x or "16-bit") for x in offered)
+            choices += f" with {cache}" if cache and feature != "cache" else ""
+            raise Unsupported(f"the kernels take {feature} {choices}, got {wanted}")
+        variants = [variant for variant in variants if getattr(variant, feature) == wanted]
+    [variant] = variants
+    return variant
 
 
 _TARGETS = [Target(family, arch) for family in FAMILIES for arch in family.archs]

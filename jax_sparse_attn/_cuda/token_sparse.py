@@ -18,7 +18,6 @@ from .._kernels.signatures.tokens import (
     Tokens,
     slice_channels,
 )
-from . import pairs
 from .calls import (
     Arrays,
     attention_results,
@@ -32,8 +31,9 @@ from .calls import (
 )
 from .combine import combine
 from .program import Place, Program
+from .rounding import Rounding, key_sum_bytes
 from .target import Unsupported, find_target
-from .workspace import ALIGNMENT, ceil_div, lay_out, scratch
+from .workspace import ALIGNMENT, ceil_div, even_share, lay_out, scratch
 
 MAX_HEADS = 128
 ENOUGH_JOBS = 132  # one for each SM of a large GPU
@@ -44,10 +44,8 @@ MAX_PASS_TOKENS = 1 << 16
 
 def _describe(arrays: Arrays, value_dim: int, scale: float) -> dict[str, Any]:
     """The kernel parameters for one pass without splits. Those that name no buffer are unused."""
-    (batch, queries, heads, _), (rows, keys, kv_heads, _) = (
-        arrays["query"].shape,
-        arrays["key_value"].shape,
-    )
+    batch, queries, heads, _ = arrays["query"].shape
+    rows, keys, kv_heads, _ = arrays["key_value"].shape
     top_k = arrays["token_indices"].shape[-1]
     if (value_dim, kv_heads) != (VALUE_DIM, 1):
         found = f"{value_dim} and {kv_heads}"
@@ -67,9 +65,8 @@ def _describe(arrays: Arrays, value_dim: int, scale: float) -> dict[str, Any]:
     values: dict[str, Any] = dict.fromkeys(parameter_kinds(Tokens), Place(0))
     values |= dict(first_slot=0, slots=batch * queries, queries=queries, keys=keys, heads=heads)
     values |= dict(head_groups=ceil_div(heads, HEADS), top_k=top_k, padded_top_k=padded)
-    return values | dict(
-        splits=1, split_entries=padded, scale=scale, scale_log2=scale * math.log2(math.e)
-    )
+    values |= dict(splits=1, split_entries=padded)
+    return values | dict(scale=scale, scale_log2=scale * math.log2(math.e))
 
 
 def _operands(arrays: Arrays, *others: str) -> Arrays:
@@ -85,9 +82,8 @@ def _is_empty(arrays: Arrays) -> bool:
 def attend(arrays: Arrays, config: Config, *, value_dim: int, scale: float) -> list[jax.Array]:
     """Return the output, the lse and the largest logits, or raise Unsupported."""
     query, positive = positive_scale(arrays["query"], scale)
-    kernel = find_target(config).kernel(
-        "attend_tokens", dtype=query.dtype.name, head_dim=query.shape[3]
-    )
+    target = find_target(config)
+    kernel = target.kernel("attend_tokens", dtype=query.dtype.name, head_dim=query.shape[3])
     values, shape = _describe(arrays, value_dim, positive), (*query.shape[:3], value_dim)
     if _is_empty(arrays):
         output, lse = no_attention(shape, query.dtype)
@@ -99,9 +95,8 @@ def attend(arrays: Arrays, config: Config, *, value_dim: int, scale: float) -> l
     split_chunks = ceil_div(chunks, splits)
     splits = ceil_div(chunks, split_chunks)
     results = attention_results((splits * len(query), *shape[1:]), query.dtype)
-    program = Program(
-        _operands(arrays | {"query": query}), results | {"max_logits": results["lse"]}
-    )
+    results["max_logits"] = results["lse"]
+    program = Program(_operands(arrays | {"query": query}), results)
     values |= program.places | dict(splits=splits, split_entries=CHUNK * split_chunks)
     program.launch(kernel, jobs * splits, values)
     called = program.call()
@@ -113,16 +108,14 @@ def attend(arrays: Arrays, config: Config, *, value_dim: int, scale: float) -> l
 
 
 def gradients(arrays: Arrays, config: Config, *, value_dim: int, scale: float) -> Arrays:
-    target, query, values = (
-        find_target(config),
-        arrays["query"],
-        _describe(arrays, value_dim, scale),
-    )
+    target, query = find_target(config), arrays["query"]
+    values = _describe(arrays, value_dim, scale)
     (batch, _, heads, head_dim), dtype = query.shape, query.dtype.name
     slopes, queries, keys = (
         target.kernel(name, dtype=dtype, head_dim=head_dim)
         for name in ("token_slopes", "token_queries", "token_keys")
     )
+    prepare = target.kernel("prepare_rows", dtype=dtype)
     if config.deterministic_backward:
         raise Unsupported("the token-sparse gradient kernels cannot honour deterministic_backward")
     tokens, key_rows = values["slots"], batch * values["keys"]
@@ -139,7 +132,7 @@ def gradients(arrays: Arrays, config: Config, *, value_dim: int, scale: float) -
     budget = config.max_workspace_bytes
     check_budget(sum(sizes.values()) + 2 * ALIGNMENT, budget)
     most = min((budget - 2 * ALIGNMENT) // sum(sizes.values()), MAX_PASS_TOKENS)
-    pass_tokens, sum_bytes = ceil_div(tokens, ceil_div(tokens, most)), (key_rows + 1) * 4 * head_dim
+    pass_tokens, sum_bytes = even_share(tokens, most), key_sum_bytes(key_rows, head_dim)
     offsets = lay_out(**{name: pass_tokens * size for name, size in sizes.items()})
     results = {f"d_{name}": jax.ShapeDtypeStruct(shape, dtype) for name, shape in shapes.items()}
     results |= {"key_sums": scratch(sum_bytes), "workspace": scratch(offsets["end"])}
@@ -152,14 +145,11 @@ def gradients(arrays: Arrays, config: Config, *, value_dim: int, scale: float) -
     for first in range(0, tokens, pass_tokens):
         count = min(pass_tokens, tokens - first)
         values |= dict(first_slot=first, slots=count)
-        program.launch_threads(
-            target.kernel("prepare_rows", dtype=dtype), 8 * count * heads, values
-        )
+        program.launch_threads(prepare, 8 * count * heads, values)
         program.launch(slopes, count * values["head_groups"], values)
         program.launch(queries, count * values["head_groups"], values)
         program.launch(keys, count * head_dim // slice_channels(head_dim), values)
-    sums = dict(sums=places["key_sums"], gradient=places["d_key_value"], places=places["workspace"])
-    rows = pairs.key_rounding(batch, 1, values["keys"]) | dict(head_dim=head_dim, scale=1.0)
-    pairs.round_sums(program, target.kernel("round_gradients", dtype=dtype), values, **sums, **rows)
+    values |= dict(batch=batch, head_dim=head_dim, places=places["workspace"])
+    Rounding(program, target, dtype).keys(values, "key_sums", "d_key_value", 1.0)
     outputs = program.call()
     return others | {name: outputs[f"d_{name}"] for name in shapes}

@@ -10,6 +10,11 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
+def even_share(total: int, most: int) -> int:
+    """The size of the fewest equal parts, of at most `most`, that cover `total`."""
+    return ceil_div(total, ceil_div(total, most))
+
+
 def lay_out(**sizes: int) -> dict[str, int]:
     """Where each table starts, given its bytes. "end" is the size of the whole."""
     offsets, position = {}, 0

@@ -3,8 +3,7 @@
 An array's axes are described by one letter each: "b" for the batch, "t" for queries, "h" for heads
 and "." for any other. Trailing dots may be left out. Before those come the *mapped* axes that
 `vmap` has added, equally many in all arrays. Along a mapped axis or the batch, an array of size 1
-is shared by all. An array with no letters is a scalar, which a kernel takes once for its whole
-batch.
+is shared by all. An array with no letters is a scalar, which a kernel takes once for a whole batch.
 """
 
 import functools

@@ -38,7 +38,8 @@ INDEX_LOSS = Operation(
     "indexer_loss",
     operands={
         **dict.fromkeys(("index_query", "query", "teacher_lse", "student_lse"), "bth"),
-        **dict.fromkeys(("index_key", "key"), "b.h"),
+        "index_key": "b",
+        "key": "b.h",
         "block_indices": "bth",
         **dict.fromkeys(("key_start", "visible"), "bt"),
     },

@@ -14,6 +14,7 @@ from jax.interpreters import batching, mlir
 from .._checks import Implementation
 from .._config import Config
 from .._cuda.target import Unsupported
+from .._promotion import default_promotion
 from .axes import Arrays, Axes, map_examples, run_folded
 from .sharding import Split
 
@@ -99,6 +100,7 @@ class Primitive:
         split = Split(dict(zip(names, ctx.avals_in, strict=True)), self.axes, mapped)
         platforms = ["cuda"] if on_cuda else ctx.platforms or ctx.module_context.platforms
 
+        @default_promotion()
         def lowered(*operands: jax.Array) -> list[jax.Array]:
             local = functools.partial(self._run, on_cuda, platforms, mapped, call)
             outputs = split.run(local, dict(zip(names, operands, strict=True)), results)

@@ -23,6 +23,10 @@ def _entries(aval: Any) -> list[MeshAxes]:
     return [_mesh_axes(entry) for entry in spec + (None,) * (aval.ndim - len(spec))]
 
 
+def _shards(mesh: Any, entry: MeshAxes) -> int:
+    return math.prod(mesh.shape[axis] for axis in entry)
+
+
 def _spec(entries: list[MeshAxes]) -> PartitionSpec:
     return PartitionSpec(*(entry or None for entry in entries))
 
@@ -51,7 +55,7 @@ class Split:
         return tuple(axis for entry in self._by_label.values() for axis in entry)
 
     def shards(self, letter: str) -> int:
-        return math.prod(self.mesh.shape[axis] for axis in self._by_label.get(letter, ()))
+        return _shards(self.mesh, self._by_label.get(letter, ()))
 
     def entries(self, name: str, shape: tuple[int, ...]) -> list[MeshAxes]:
         labels: list[int | str] = [*range(self._mapped), *self._axes[name].ljust(len(shape), ".")]
@@ -81,12 +85,12 @@ class Split:
         in_specs = {name: _spec(self.entries(name, x.shape)) for name, x in arrays.items()}
         entries = {name: self.entries(name, aval.shape) for name, aval in results.items()}
 
+        @jax.checkpoint  # inside another shard_map, JAX cannot lower residuals other than inputs
         def local(arrays: Arrays) -> Arrays:
-            shares = function(arrays)
+            shares = function(vary_alike(arrays))
             for name, own in entries.items():
                 shared = tuple(a for a in self._used() if not any(a in entry for entry in own))
-                if shared := tuple(axis for axis in shared if self.mesh.shape[axis] > 1):
-                    shares[name] = lax.psum(shares[name], shared)
+                shares[name] = lax.psum(shares[name], shared)
             return shares
 
         with jax.sharding.use_abstract_mesh(self.mesh):
@@ -94,10 +98,21 @@ class Split:
                 local,
                 in_specs=(in_specs,),
                 out_specs={name: _spec(own) for name, own in entries.items()},
-                axis_names=set(self.mesh.explicit_axes),
-                check_vma=False,
+                # Auto axes too: the kernels cannot be split along them, and with any left over,
+                # XLA's CPU compiler aborts on a bfloat16 sum.
+                axis_names={*self.mesh.explicit_axes, *self.mesh.auto_axes},
             )(jax.reshard(arrays, in_specs))
             return jax.reshard(outputs, {name: x.sharding.spec for name, x in results.items()})
+
+
+def gathered(array: jax.Array, axis: int, most: int = 1) -> jax.Array:
+    """The array with an axis whole on every device, unless its number of shards divides `most`."""
+    aval = jax.typeof(array)
+    entries = _entries(aval)
+    if not entries[axis] or (most > 1 and most % _shards(aval.sharding.mesh, entries[axis]) == 0):
+        return array
+    entries[axis] = ()
+    return jax.reshard(array, NamedSharding(aval.sharding.mesh, _spec(entries)))
 
 
 def repeat_heads(arrays: Arrays, axes: Axes) -> Arrays:
@@ -108,11 +123,8 @@ def repeat_heads(arrays: Arrays, axes: Axes) -> Arrays:
         axis = axes[name].find("h")
         if axis < 0 or (heads := array.shape[axis]) <= 1 or heads % split.shards("h") == 0:
             return array
-        entries = _entries(jax.typeof(array))
-        entries[axis] = ()
-        array = jax.reshard(array, NamedSharding(split.mesh, _spec(entries)))
-        copies = math.lcm(heads, split.shards("h")) // heads
-        return lax.collapse(jnp.stack([array] * copies, axis + 1), axis, axis + 2)
+        copies = [gathered(array, axis)] * (math.lcm(heads, split.shards("h")) // heads)
+        return lax.collapse(jnp.stack(copies, axis + 1), axis, axis + 2)
 
     return {name: repeated(name, array) for name, array in arrays.items()}
 

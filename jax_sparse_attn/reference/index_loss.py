@@ -1,8 +1,7 @@
 """The indexer's loss over the listed keys, given the lse of both softmaxes.
 
 A key adds p * log(p / q) - p + q. Over all of a query's keys the last two terms cancel, leaving
-KL(p || q); with them, each key's own derivative is the true one, so keys can come a range at a
-time.
+KL(p || q). With them each key's own derivative is the true one, so keys can come in ranges.
 """
 
 import jax
@@ -15,7 +14,7 @@ from .softmax import compute_dtype
 
 def index_loss(
     index_query: jax.Array,  # [B, T, K, Hi]
-    index_key: jax.Array,  # [B, S, K, Hi]
+    index_key: jax.Array,  # [B, S, 1, Hi]
     query: jax.Array,  # [B, T, N, H]
     key: jax.Array,  # [B, S, K, H]
     teacher_lse: jax.Array,  # [B, T, N]
@@ -38,12 +37,12 @@ def index_loss(
     def token_loss(row: jax.Array, *token: jax.Array) -> jax.Array:
         q, index_q, teacher, student, blocks, start, count = token
         positions, mask = attended_keys(blocks, count, size)
-        index = row, jnp.where(mask, start + positions, 0), jnp.arange(kv_heads)[:, None]
+        places = jnp.where(mask, start + positions, 0)
         live = mask.any(-1)[:, None, None]
 
         def log_weights(q: jax.Array, k: jax.Array, lse: jax.Array, scale: float) -> jax.Array:
             q = jnp.where(live, q.reshape(kv_heads, -1, q.shape[-1]).astype(dtype), 0)
-            k = jnp.where(mask[..., None], k[index], 0)
+            k = jnp.where(mask[..., None], k[row, places, jnp.arange(k.shape[2])[:, None]], 0)
             logits = scale * jnp.einsum("kgh,kjh->kgj", q, k, precision="highest")
             return jnp.where(mask[:, None], logits - lse.reshape(kv_heads, -1, 1), 0)
 
