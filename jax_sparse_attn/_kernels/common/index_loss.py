@@ -11,11 +11,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import cutlass
-from cutlass import Float32, Int32, Int64, Uint8, cute, range_constexpr
-from cutlass.memory import SmemAllocator
+from cutlass import Float32, Int32, Int64, cute, range_constexpr
 
 from ..catalog import Variant, capability
-from . import fragments, gather, items, mma, ptx
+from . import fragments, gather, items, mma, ptx, startup
 from .fragments import HALVES
 from .items import ITEM_BYTES, Item, Row
 from .pages import Chunk
@@ -38,9 +37,8 @@ class IndexLossKernel(ptx.Static):
         self.how = "vectors" if capability(variant.arch) >= 90 else "scalars"
         self.strip_bytes = 16 * gather.padded_row_bytes(max(self.head_dim, self.index_dim))
         self.index_keys_at = self.block_size * gather.padded_row_bytes(self.head_dim)
-        self.strips_at = self.index_keys_at + self.block_size * gather.padded_row_bytes(
-            self.index_dim
-        )
+        index_key_bytes = self.block_size * gather.padded_row_bytes(self.index_dim)
+        self.strips_at = self.index_keys_at + index_key_bytes
         self.slopes_at = self.strips_at + WARPS * self.strip_bytes
         self.item_at = self.slopes_at + PAIRS * gather.padded_row_bytes(CHUNK)
         self.shared_bytes = self.item_at + ITEM_BYTES
@@ -59,9 +57,8 @@ class IndexLossKernel(ptx.Static):
 
     @cute.jit
     def run(self, p: Any) -> None:
-        layout = cute.make_layout(self.shared_bytes)
-        base = ptx.address_of(SmemAllocator().allocate_tensor(Uint8, layout, byte_alignment=1024))
-        warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
+        base = startup.allocate_bytes(self.shared_bytes, 1024)
+        warp = startup.warp_number()
         segment, pairs = Int32(0), Int32(1)
         while pairs > 0:
             item, segment = items.claim_together(p, segment, base + self.item_at)
@@ -70,13 +67,8 @@ class IndexLossKernel(ptx.Static):
                 self.load_keys(p, base, item)
                 for first in cutlass.range(16 * warp, pairs + 16 * warp, PAIRS, unroll=1):
                     row = first + (cute.arch.lane_idx() & 15)
-                    self.slab(
-                        p,
-                        base,
-                        warp,
-                        item,
-                        items.move_to_row(p, items.read_pair(p, item, row), row),
-                    )
+                    pair = items.move_to_row(p, items.read_pair(p, item, row), row)
+                    self.slab(p, base, warp, item, pair)
 
     def load_keys(self, p: Any, base: Int32, item: Item) -> None:
         chunk, size = Chunk(item.first_key, item.keys, item.kv_head), self.block_size

@@ -130,10 +130,8 @@ def _load_steps(p: AttendTiles, feed: Feed, run: Run, turn: Int32, tiles: Conste
                 if lane < words:
                     feed.steps[lane, ring.slot(turn)] = word
             if const_expr(tiles.format is None):
-                full, tile = (
-                    ring.full(turn + i),
-                    feed.blocks + ring.slot(turn + i) * tiles.block_bytes,
-                )
+                full = ring.full(turn + i)
+                tile = feed.blocks + ring.slot(turn + i) * tiles.block_bytes
                 load_block([(p.key_map, p.value_map)[i]], *parts, tiles.block_shape, [tile], full)
             else:
                 ring.publish(turn + i)

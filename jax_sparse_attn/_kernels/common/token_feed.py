@@ -161,10 +161,8 @@ class TokenKernel(ptx.Static):
     def copy_tokens(self, p: Any, source: Int32, tile: Int32) -> None:
         row, chunk = ptx.divide(ptx.fresh("tid.x") & 127, 8)
         for i in (0, 16):
-            target, token = (
-                tile + chunk_offset(CHUNK, row, chunk) + 128 * i,
-                cute.arch.shuffle_sync(source, row + i),
-            )
+            target = tile + chunk_offset(CHUNK, row, chunk) + 128 * i
+            token = cute.arch.shuffle_sync(source, row + i)
             copy_rows(
                 p.key_value + 16 * chunk, token, self.head_dim, target, CHUNK, self.head_dim // 64
             )

@@ -33,10 +33,8 @@ class TokenRows(NamedTuple):
         for half, row in enumerate(job.rows(p, first_row)):
             sinks = p.sinks + 4 * Int64(row + (job.batch(p) - job.token) * p.heads)
             sink = ptx.load_if((row >= 0) & (p.splits == 1), sinks, Float32(-ptx.INF))
-            total, largest = (
-                fragments.quad_sum(self.total[half]),
-                fragments.quad_max(self.largest[half]),
-            )
+            total = fragments.quad_sum(self.total[half])
+            largest = fragments.quad_max(self.largest[half])
             factor, lse = softmax.finish_row(self.peak[half], total, sink)
             at = 4 * _split_row(p, job, row)
             ptx.store_if(leader & (row >= 0), p.lse + at, [lse])

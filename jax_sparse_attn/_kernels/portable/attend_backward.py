@@ -7,11 +7,10 @@ keys, and then computes a share of the slab's dQ while the next slab's rows arri
 from typing import Any
 
 import cutlass
-from cutlass import Int32, Uint8, cute, range_constexpr
-from cutlass.memory import SmemAllocator
+from cutlass import Int32, cute, range_constexpr
 
 from ..catalog import Variant, capability
-from ..common import fragments, gather, gradients, items, mma, ptx
+from ..common import fragments, gather, gradients, items, mma, ptx, startup
 from ..common.gradients import COLUMN_BYTES, Columns
 from ..common.items import ITEM_BYTES, Item, Row
 from ..common.pages import Chunk
@@ -42,9 +41,8 @@ class Kernel(ptx.Static):
 
     @cute.jit
     def run(self, p: Any) -> None:
-        layout = cute.make_layout(self.shared_bytes)
-        base = ptx.address_of(SmemAllocator().allocate_tensor(Uint8, layout, byte_alignment=128))
-        warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
+        base = startup.allocate_bytes(self.shared_bytes, 128)
+        warp = startup.warp_number()
         segment, pairs = Int32(0), Int32(1)
         while pairs > 0:
             item, segment = items.claim_together(p, segment, base + self.item_at)
@@ -54,10 +52,8 @@ class Kernel(ptx.Static):
 
     @cute.jit
     def walk(self, p: Any, base: Int32, warp: Int32, item: Item) -> None:
-        chunk, shape = (
-            Chunk(item.first_key, item.keys, item.kv_head),
-            (self.block_size, self.head_dim),
-        )
+        chunk = Chunk(item.first_key, item.keys, item.kv_head)
+        shape = (self.block_size, self.head_dim)
         for i in range_constexpr(2):
             tile = self.tile(base, _KEY + i).address
             place = gather.padded(self.head_dim)

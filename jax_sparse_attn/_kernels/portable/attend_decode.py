@@ -8,11 +8,10 @@ fp8 pieces are also prefetched to L2, one further ahead; that slows the other fo
 from typing import Any, NamedTuple
 
 import cutlass
-from cutlass import Boolean, Float32, Int32, Int64, Uint8, const_expr, cute, range_constexpr
-from cutlass.memory import SmemAllocator
+from cutlass import Boolean, Float32, Int32, Int64, const_expr, cute, range_constexpr
 
 from ..catalog import Variant
-from ..common import fragments, mma, ptx, softmax
+from ..common import fragments, mma, ptx, softmax, startup
 from ..common.fragments import HALVES, Rows
 from ..common.pages import PIECE, Chunk, locate
 from ..common.slots import list_entry
@@ -46,9 +45,8 @@ class Kernel(DecodeOperands):
 
     @cute.jit
     def run(self, p: Any) -> None:
-        layout = cute.make_layout(self.shared_bytes)
-        shared = ptx.address_of(SmemAllocator().allocate_tensor(Uint8, layout, byte_alignment=16))
-        warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
+        shared = startup.allocate_bytes(self.shared_bytes, 16)
+        warp = startup.warp_number()
         job, strip = _this_job(p), shared + warp * 16 * self.row_bytes
         p = self.rescaled(p)
         rows = fragments.empty_rows(self.head_dim)

@@ -9,7 +9,7 @@ from typing import Any
 import cutlass
 from cutlass import Int32, cute
 
-from ..common import fragments, partials
+from ..common import fragments, partials, startup
 from ..common.fragments import HALVES
 from ..common.pages import Chunk
 from ..common.slabs import read_slab
@@ -22,7 +22,7 @@ class Kernel(Products):
     def run(self, p: Any) -> None:
         p = self.rescaled(p)
         tiles, lane = self.allocate(), cute.arch.lane_idx()
-        first_row = self.warp() * 16
+        first_row = startup.warp_number() * 16
         first, end = uniform(p.this_round[1]), uniform(p.this_round[ROUND_WORDS + 1])
         for slab in range(first + cute.arch.block_idx()[0], end, cute.arch.grid_dim()[0]):
             first_key, kv_head = [uniform(p.slabs[slab * SLAB_WORDS + i]) for i in (0, 1)]

@@ -9,7 +9,7 @@ from typing import Any
 import cutlass
 from cutlass import Int32, cute
 
-from ..common import fragments, ptx
+from ..common import fragments, ptx, startup
 from ..common.fragments import HALVES, Rows
 from ..common.pages import PIECE, Chunk
 from ..common.strips import Strip
@@ -24,7 +24,7 @@ class Kernel(Products):
     @cute.jit
     def run(self, p: Any) -> None:
         p = self.rescaled(p)
-        tiles, strip = self.allocate(), Strip(Int32(0), self.warp() * 16)
+        tiles, strip = self.allocate(), Strip(Int32(0), startup.warp_number() * 16)
         first, end = uniform(p.this_round[0]), uniform(p.this_round[ROUND_WORDS])
         for index in range(first + cute.arch.block_idx()[0], end, cute.arch.grid_dim()[0]):
             tile, begin = locate_tile(p, index, 1), Int32(0)

@@ -49,9 +49,8 @@ class DecodeOperands(Widener):
         up = ((254 << 23) - power).bitcast(Float32) * _HEADROOM
         scale = self.tensor_scale(p, "key")
         sign = Float32(scale > 0.0) - Float32(scale < 0.0)
-        return ptx.pack(self.dtype, [x * up for x in values]), power.bitcast(
-            Float32
-        ) * sign / _HEADROOM
+        scaled = ptx.pack(self.dtype, [x * up for x in values])
+        return scaled, power.bitcast(Float32) * sign / _HEADROOM
 
     def _load_rows(
         self, p: Any, name: str, piece: Chunk, keys: list[Int32], at: Int32, lanes: int

@@ -8,11 +8,10 @@ several blocks share an SM and hide each other's waits.
 from collections.abc import Sequence
 from typing import Any
 
-from cutlass import Boolean, Int32, Uint8, cute
-from cutlass.memory import SmemAllocator
+from cutlass import Boolean, Int32, cute
 
 from ..catalog import Variant
-from ..common import fragments, gather, mma, ptx
+from ..common import fragments, gather, mma, startup
 from ..common.fragments import Rows
 from ..common.pages import PIECE, Chunk
 from ..common.widen import Widener
@@ -37,11 +36,7 @@ class Products(Widener):
 
     def allocate(self) -> Int32:
         """The address of the key tile; the value tile follows it."""
-        layout = cute.make_layout(self.shared_bytes)
-        return ptx.address_of(SmemAllocator().allocate_tensor(Uint8, layout, byte_alignment=128))
-
-    def warp(self) -> Int32:
-        return uniform(cute.arch.warp_idx())
+        return startup.allocate_bytes(self.shared_bytes, 128)
 
     def load_chunk(self, p: Any, name: str, chunk: Chunk, tile: Int32) -> None:
         """Start filling a tile with keys or values. Widening, unlike copying, is done at once."""
@@ -49,11 +44,11 @@ class Products(Widener):
         if self.format is None:
             gather.copy_block(p, getattr(p, name), chunk, shape, self.threads, place, tile)
         else:
-            self.fill(p, name, chunk, (self.warp(), CHUNK // PIECE, 4), place, tile)
+            self.fill(p, name, chunk, (startup.warp_number(), CHUNK // PIECE, 4), place, tile)
 
     def begin(self, p: Any, tiles: Int32, sources: Int32, first: Chunk) -> list[Int32]:
         """Load the first keys and the queries, whose rows lanes 0 to 15 name, and return those."""
-        strip = tiles + self.tile_bytes + self.warp() * 16 * self.row_bytes
+        strip = tiles + self.tile_bytes + startup.warp_number() * 16 * self.row_bytes
         cute.arch.sync_threads()  # the previous values have been read
         gather.gather_strip(p.query, sources, self.head_dim, strip)
         self.load_chunk(p, "key", first, tiles)

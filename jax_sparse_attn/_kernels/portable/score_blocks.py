@@ -10,7 +10,7 @@ import cutlass
 from cutlass import Float32, Int32, cute
 
 from ..catalog import Variant
-from ..common import fragments, mma, ranking
+from ..common import fragments, mma, ranking, startup
 from ..common.pages import Chunk, find_holes
 from ..signatures.indexer import STEP_KEYS
 from .products import CHUNK, ROWS, Products
@@ -23,7 +23,7 @@ class Kernel(Products):
 
     @cute.jit
     def run(self, p: Any) -> None:
-        tiles, first_row = self.allocate(), 16 * self.warp()
+        tiles, first_row = self.allocate(), 16 * startup.warp_number()
         tile = ranking.locate_tile(p, ranking.this_job(p)[0], ROWS)
         query = ranking.load_queries(p, tile, first_row, self.head_dim)
         state = ranking.begin_ranking(p, tile, first_row, ROWS)

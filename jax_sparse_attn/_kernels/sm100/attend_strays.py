@@ -22,7 +22,7 @@ from cutlass import Int32, Int64, cute, range_constexpr
 from cutlass.memory import SmemAllocator
 
 from ..catalog import Variant
-from ..common import fragments, gather, partials, ptx, slabs
+from ..common import fragments, gather, partials, ptx, slabs, startup
 from ..common.pipeline import Ring, make_ring
 from ..common.slabs import Lookup, Share
 from ..common.swizzled import chunk_offset
@@ -56,7 +56,7 @@ class Kernel:
 
     @cute.jit
     def run(self, p: AttendStrays) -> None:
-        warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
+        warp = startup.warp_number()
         shared = SmemAllocator().allocate(self.shared)
         blocks, handoffs = shared.tiles.data_ptr().toint(), shared.handoffs.data_ptr()
         ring = make_ring(shared.ring.data_ptr(), self.slots)
@@ -65,17 +65,12 @@ class Kernel:
             ring.initialize(CREWS, self.loaders)
             for i in range_constexpr(CREWS):
                 make_ring(handoffs + 2 * i, 1).initialize(4)
-        cute.arch.mbarrier_init_fence()
-        if warp == OWNER:
-            tmem.allocate(allocation.iterator)
-        tmem.sync_threads()
+        base = tmem.allocate(allocation, warp, OWNER)
 
-        base = cute.arch.make_warp_uniform(allocation[0])
         crew = ptx.select(warp < ISSUER, warp >> 2, warp & 1)
         address, handoff = base + crew * tmem.CREW_COLUMNS, make_ring(handoffs + 2 * crew, 1)
-        query = (
-            blocks + self.slots * 2 * self.products.block_bytes + crew * self.products.query_bytes
-        )
+        queries = blocks + self.slots * 2 * self.products.block_bytes
+        query = queries + crew * self.products.query_bytes
         if warp < ISSUER:
             cute.arch.setmaxregister_increase(CONSUMER_REGISTERS)
             self.attend(

@@ -28,7 +28,7 @@ from cutlass import Boolean, Int32, Int64, cute, range_constexpr
 from cutlass.memory import SmemAllocator
 
 from ..catalog import Variant
-from ..common import fragments, ptx, runs
+from ..common import fragments, ptx, runs, startup
 from ..common.pipeline import Ring, make_ring
 from ..common.runs import Feed
 from ..common.strips import Strip
@@ -73,7 +73,7 @@ class Kernel:
 
     @cute.jit
     def run(self, p: AttendTiles) -> None:
-        warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
+        warp = startup.warp_number()
         shared = SmemAllocator().allocate(self.shared)
         feed, handoffs = self.layout.open(shared.feed), shared.handoffs.data_ptr()
         messages = shared.messages.get_tensor(cute.make_layout((MASK_WORDS + 2, CREWS)))
@@ -82,12 +82,8 @@ class Kernel:
             feed.initialize(11, CREWS, 1, self.wideners)
             for i in range_constexpr(CREWS):
                 make_ring(handoffs + 2 * i, 1).initialize(consumers=4, producers=2)
-        cute.arch.mbarrier_init_fence()
-        if warp == QUERY_LOADER:
-            tmem.allocate(allocation.iterator)
-        tmem.sync_threads()
+        base = tmem.allocate(allocation, warp, QUERY_LOADER)
 
-        base = cute.arch.make_warp_uniform(allocation[0])
         number = ptx.select(warp < ISSUER, warp >> 2, warp & 1)
         address, handoff = base + number * tmem.CREW_COLUMNS, make_ring(handoffs + 2 * number, 1)
         crew = Crew(number, address, handoff, messages[None, number])

@@ -23,7 +23,7 @@ from cutlass import Boolean, Int32, Int64, cute, range_constexpr
 from cutlass.memory import SmemAllocator
 
 from ..catalog import Variant
-from ..common import fragments, ptx, token_feed, token_softmax
+from ..common import fragments, ptx, startup, token_feed, token_softmax
 from ..common.pipeline import Ring, arrive_after_copies, make_ring
 from ..common.swizzled import store_strip, swizzled_tile, transposed
 from ..common.token_feed import Feed, TokenKernel
@@ -64,7 +64,7 @@ class Kernel(TokenKernel):
 
     @cute.jit
     def run(self, p: Tokens) -> None:
-        warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
+        warp = startup.warp_number()
         storage = SmemAllocator().allocate(self.storage)
         tiles, barriers = storage.tiles.data_ptr().toint(), storage.barriers.data_ptr()
         allocation = storage.tensor_memory.get_tensor(cute.make_layout(1))
@@ -81,12 +81,8 @@ class Kernel(TokenKernel):
             shared.query_ring.initialize(1, 128)
             shared.score_ring.initialize(4, 1)
             shared.weight_ring.initialize(1, 4)
-        cute.arch.mbarrier_init_fence()
-        if warp == ISSUER:
-            tmem.allocate(allocation.iterator)
-        tmem.sync_threads()
+        base = tmem.allocate(allocation, warp, ISSUER)
 
-        base = cute.arch.make_warp_uniform(allocation[0])
         if warp < ISSUER:
             self.attend(p, shared, tmem.strip_address(base, 32 * warp), 16 * warp)
         elif warp == ISSUER:

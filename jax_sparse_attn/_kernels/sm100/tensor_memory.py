@@ -8,7 +8,7 @@ only its own quarter of the 128 lanes, which is two strips.
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from cutlass import Float32, Int32, cute
+from cutlass import Constexpr, Float32, Int32, cute
 
 from ..common import fragments, ptx
 from ..common.pipeline import Ring
@@ -32,10 +32,18 @@ def sync_threads() -> None:
     fence_after_sync()
 
 
-def allocate(address: cute.Pointer) -> None:
-    """Call from one warp. The address is in shared memory after the next `sync_threads`."""
-    cute.arch.alloc_tmem(COLUMNS, address)
-    cute.arch.relinquish_tmem_alloc_permit()
+@cute.jit
+def allocate(word: cute.Tensor, warp: Int32, owner: Constexpr) -> Int32:
+    """Publish the block's barriers, and return the address. Call from all threads.
+
+    The warp `owner` passes it on through a `word` of shared memory, and must `free` it.
+    """
+    cute.arch.mbarrier_init_fence()
+    if warp == owner:
+        cute.arch.alloc_tmem(COLUMNS, word.iterator)
+        cute.arch.relinquish_tmem_alloc_permit()
+    sync_threads()
+    return cute.arch.make_warp_uniform(word[0])
 
 
 def free(address: Int32) -> None:

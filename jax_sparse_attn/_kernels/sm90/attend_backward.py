@@ -22,7 +22,7 @@ from cutlass import Int32, Int64, const_expr, cute
 from cutlass.memory import SmemAllocator
 
 from ..catalog import Variant
-from ..common import fragments, gather, gradients, items, ptx
+from ..common import fragments, gather, gradients, items, ptx, startup
 from ..common.gradients import COLUMN_BYTES, Columns
 from ..common.items import ITEM_BYTES, Item, Row
 from ..common.pages import Chunk
@@ -79,7 +79,7 @@ class Kernel(SwizzledTiles):
 
     @cute.jit
     def run(self, p: AttendBackward) -> None:
-        warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
+        warp = startup.warp_number()
         storage = SmemAllocator().allocate(self.storage)
         barriers = storage.barriers.data_ptr()
         shared = Shared(
@@ -92,8 +92,7 @@ class Kernel(SwizzledTiles):
             shared.block.initialize(consumers=1)
             shared.row_ring.initialize(consumers=4 * self.crews, producers=128 + 4)
             shared.score_ring.initialize(consumers=4, producers=4 * self.crews)
-        cute.arch.mbarrier_init_fence()
-        cute.arch.sync_threads()
+        startup.publish_barriers()
 
         if warp < 4 * self.crews:
             if const_expr(self.crews == 2):
@@ -215,10 +214,8 @@ class Kernel(SwizzledTiles):
         shared.score_ring.wait_full(turn)
         for first in cutlass.range(0, self.head_dim, 64, unroll=1):
             panel = shared.base + 2 * first * self.block_size
-            sums, key = (
-                fragments.accumulator(64),
-                swizzled_tile(self.dtype, panel, self.block_size, 64),
-            )
+            sums = fragments.accumulator(64)
+            key = swizzled_tile(self.dtype, panel, self.block_size, 64)
             wgmma.start(sums, transposed(d_scores), transposed(key))
             wgmma.wait()
             if first == self.head_dim - 64:

@@ -14,7 +14,7 @@ from cutlass import Int32, Int64, cute
 from cutlass.memory import SmemAllocator
 
 from ..catalog import Variant
-from ..common import fragments, gather, partials, ptx, slabs
+from ..common import fragments, gather, partials, ptx, slabs, startup
 from ..common.pipeline import Ring, arrive_as_warp, make_ring
 from ..common.slabs import Share
 from ..signatures.forward import AttendStrays
@@ -44,14 +44,13 @@ class Kernel:
 
     @cute.jit
     def run(self, p: AttendStrays) -> None:
-        warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
+        warp = startup.warp_number()
         shared = SmemAllocator().allocate(self.shared)
         blocks = shared.tiles.data_ptr().toint()
         ring = make_ring(shared.ring.data_ptr(), self.slots)
         if cute.arch.thread_idx()[0] == 0:
             ring.initialize(4 * CREWS, self.loaders)
-        cute.arch.mbarrier_init_fence()
-        cute.arch.sync_threads()
+        startup.publish_barriers()
 
         share = slabs.make_share(p, CREWS)
         if warp < BLOCK_LOADER:

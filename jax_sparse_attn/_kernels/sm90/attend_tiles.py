@@ -21,7 +21,7 @@ from cutlass import Boolean, Int32, cute
 from cutlass.memory import SmemAllocator
 
 from ..catalog import Variant
-from ..common import fragments, ptx, runs
+from ..common import fragments, ptx, runs, startup
 from ..common.fragments import Rows
 from ..common.runs import Feed
 from ..common.strips import Strip
@@ -45,12 +45,11 @@ class Kernel:
 
     @cute.jit
     def run(self, p: AttendTiles) -> None:
-        warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
+        warp = startup.warp_number()
         feed = self.layout.open(SmemAllocator().allocate(self.layout.storage))
         if cute.arch.thread_idx()[0] == 0:
             feed.initialize(5 * CREWS, 4 * CREWS, 4, self.wideners)
-        cute.arch.mbarrier_init_fence()
-        cute.arch.sync_threads()
+        startup.publish_barriers()
 
         if warp < RUN_LOADER:
             cute.arch.setmaxregister_increase(CONSUMER_REGISTERS)

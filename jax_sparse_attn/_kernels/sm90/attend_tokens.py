@@ -19,7 +19,7 @@ from cutlass import Boolean, Float32, Int32, Int64, cute, range_constexpr
 from cutlass.memory import SmemAllocator
 
 from ..catalog import Variant
-from ..common import fragments, ptx, token_feed, token_softmax
+from ..common import fragments, ptx, startup, token_feed, token_softmax
 from ..common.pipeline import Ring, arrive_as_warp, make_ring
 from ..common.swizzled import chunk_offset, store_strip, swizzled_tile, transposed
 from ..common.token_feed import Feed, TokenKernel
@@ -68,7 +68,7 @@ class Kernel(TokenKernel):
 
     @cute.jit
     def run(self, p: Tokens) -> None:
-        warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
+        warp = startup.warp_number()
         storage = SmemAllocator().allocate(self.storage)
         tiles, barriers = storage.tiles.data_ptr().toint(), storage.barriers.data_ptr()
         weights = tiles + SLOTS * self.slot_bytes
@@ -82,8 +82,7 @@ class Kernel(TokenKernel):
         if cute.arch.thread_idx()[0] == 0:
             shared.feed.ring.initialize(token_feed.READERS, token_feed.GATHERERS)
             shared.weight_ring.initialize(consumers=8, producers=4)
-        cute.arch.mbarrier_init_fence()
-        cute.arch.sync_threads()
+        startup.publish_barriers()
 
         if warp < 4:
             cute.arch.setmaxregister_increase(SCORER_REGISTERS)

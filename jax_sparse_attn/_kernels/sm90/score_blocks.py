@@ -11,7 +11,7 @@ from cutlass import Int32, Int64, const_expr, cute
 from cutlass.memory import SmemAllocator
 
 from ..catalog import Variant
-from ..common import ptx, ranking
+from ..common import ptx, ranking, startup
 from ..common.pages import find_holes
 from ..common.pipeline import Ring, load_block, locate_parts, make_ring
 from ..common.ranking import Tile
@@ -40,19 +40,16 @@ class Kernel(Products):
 
     @cute.jit
     def run(self, p: ScoreBlocks) -> None:
-        warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
+        warp = startup.warp_number()
         shared = SmemAllocator().allocate(self.shared)
-        keys, holes = (
-            shared.tiles.data_ptr().toint(),
-            shared.holes.get_tensor(cute.make_layout(SLOTS)),
-        )
+        keys = shared.tiles.data_ptr().toint()
+        holes = shared.holes.get_tensor(cute.make_layout(SLOTS))
         ring = make_ring(shared.ring.data_ptr(), SLOTS)
         tile = ranking.locate_tile(p, ranking.this_job(p)[0], TILE_ROWS)
         crews = (tile.end_row - tile.first_row + 63) >> 6  # the others have no rows
         if cute.arch.thread_idx()[0] == 0:
             ring.initialize(4 * crews, self.loaders)
-        cute.arch.mbarrier_init_fence()
-        cute.arch.sync_threads()
+        startup.publish_barriers()
 
         if warp < 4 * CREWS:
             cute.arch.setmaxregister_increase(CONSUMER_REGISTERS)
@@ -72,10 +69,8 @@ class Kernel(Products):
         while begin < last:
             sweep = ranking.next_sweep(p, begin, last)
             for step in cutlass.range(sweep.first_step, sweep.end_step, unroll=1):
-                chunk, at = (
-                    sweep.keys.after(STEP_KEYS * step),
-                    keys + ring.slot(turn) * self.block_bytes,
-                )
+                chunk = sweep.keys.after(STEP_KEYS * step)
+                at = keys + ring.slot(turn) * self.block_bytes
                 found, parts = find_holes(p, chunk), locate_parts(p, chunk, STEP_KEYS)
                 ring.wait_empty(turn)
                 holes[ring.slot(turn)] = found

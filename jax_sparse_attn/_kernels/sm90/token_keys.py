@@ -6,11 +6,10 @@ and dO, and walks its list 64 entries at a time, with all heads summed before th
 """
 
 import cutlass
-from cutlass import Int32, Uint8, Uint32, cute
-from cutlass.memory import SmemAllocator
+from cutlass import Int32, Uint32, cute
 
 from ..catalog import Variant
-from ..common import fragments, items, ptx, token_feed
+from ..common import fragments, items, ptx, startup, token_feed
 from ..common.swizzled import chunk_offset, swizzled_tile, transposed
 from ..common.token_feed import Job, TokenKernel
 from ..signatures.tokens import HEADS, MATRIX_BYTES, VALUE_DIM, Tokens, slice_channels
@@ -32,8 +31,7 @@ class Kernel(TokenKernel):
 
     @cute.jit
     def run(self, p: Tokens) -> None:
-        layout = cute.make_layout(self.shared_bytes)
-        tiles = ptx.address_of(SmemAllocator().allocate_tensor(Uint8, layout, byte_alignment=1024))
+        tiles = startup.allocate_bytes(self.shared_bytes, 1024)
         part, slot = ptx.divide(cute.arch.block_idx()[0], p.slots)
         job, first_channel = Job(p.first_slot + slot, Int32(0), Int32(0)), part * self.channels
         length = cute.arch.make_warp_uniform(p.top_k_lengths[job.token])
@@ -41,7 +39,7 @@ class Kernel(TokenKernel):
             heads = job._replace(first_head=HEADS * group)
             self.copy_slices(p, heads, first_channel, tiles + group * self.tile_bytes)
         cute.arch.cp_async_commit_group()
-        first_entry = 16 * cute.arch.make_warp_uniform(cute.arch.warp_idx())
+        first_entry = 16 * startup.warp_number()
         slopes = self.read_slopes(p, slot, Int32(0), first_entry)
         cute.arch.cp_async_wait_group(0)
         ptx.fence_async_proxy()

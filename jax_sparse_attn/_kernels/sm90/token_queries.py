@@ -9,7 +9,7 @@ from cutlass import Boolean, Float32, Int32, Int64, cute
 from cutlass.memory import SmemAllocator
 
 from ..catalog import Variant
-from ..common import fragments, ptx, token_feed, token_softmax
+from ..common import fragments, ptx, startup, token_feed, token_softmax
 from ..common.pipeline import make_ring
 from ..common.swizzled import transposed
 from ..common.token_feed import Feed, TokenKernel
@@ -37,14 +37,13 @@ class Kernel(TokenKernel):
 
     @cute.jit
     def run(self, p: Tokens) -> None:
-        warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
+        warp = startup.warp_number()
         storage = SmemAllocator().allocate(self.storage)
         ring = make_ring(storage.barriers.data_ptr(), SLOTS)
         feed = Feed(ring, storage.tiles.data_ptr().toint(), storage.words.data_ptr().toint())
         if cute.arch.thread_idx()[0] == 0:
             ring.initialize(4 * self.crews, token_feed.GATHERERS)
-        cute.arch.mbarrier_init_fence()
-        cute.arch.sync_threads()
+        startup.publish_barriers()
 
         if warp < 4 * self.crews:
             cute.arch.setmaxregister_increase(REGISTERS[self.crews][0])

@@ -16,7 +16,7 @@ from cutlass import Boolean, Constexpr, Float32, Int32, Int64, const_expr, cute
 from cutlass.memory import SmemAllocator
 
 from ..catalog import Variant
-from ..common import fragments, ptx, token_feed
+from ..common import fragments, ptx, startup, token_feed
 from ..common.pipeline import Ring, make_ring
 from ..common.token_feed import Feed, TokenKernel
 from ..signatures.backward import STATISTICS_BYTES
@@ -45,7 +45,7 @@ class Kernel(TokenKernel):
 
     @cute.jit
     def run(self, p: Tokens) -> None:
-        warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
+        warp = startup.warp_number()
         storage = SmemAllocator().allocate(self.storage)
         tiles, barriers = storage.tiles.data_ptr().toint(), storage.barriers.data_ptr()
         feed = Feed(make_ring(barriers, SLOTS), tiles, storage.words.data_ptr().toint())
@@ -53,8 +53,7 @@ class Kernel(TokenKernel):
         if cute.arch.thread_idx()[0] == 0:
             feed.ring.initialize(token_feed.READERS, token_feed.GATHERERS)
             weight_ring.initialize(consumers=4, producers=4)
-        cute.arch.mbarrier_init_fence()
-        cute.arch.sync_threads()
+        startup.publish_barriers()
 
         if warp < 8:
             cute.arch.setmaxregister_increase(HOLDER_REGISTERS)

@@ -1,0 +1,23 @@
+"""What a thread block does before its warps take their roles."""
+
+from cutlass import Int32, Uint8, cute
+from cutlass.memory import SmemAllocator
+
+from . import ptx
+
+
+def warp_number() -> Int32:
+    """Known to be the same in all lanes, so that what follows from it takes uniform registers."""
+    return cute.arch.make_warp_uniform(cute.arch.warp_idx())
+
+
+def allocate_bytes(size: int, alignment: int) -> Int32:
+    """The address of the block's shared memory."""
+    layout = cute.make_layout(size)
+    return ptx.address_of(SmemAllocator().allocate_tensor(Uint8, layout, byte_alignment=alignment))
+
+
+def publish_barriers() -> None:
+    """Call from all threads, once one has initialized the barriers."""
+    cute.arch.mbarrier_init_fence()
+    cute.arch.sync_threads()
