@@ -1,5 +1,6 @@
 """Check keys and values, flat or paged and in any format, and reduce them to named operands."""
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -17,7 +18,8 @@ def check_cache(name: str, given: Any, query_name: str, query: jax.Array, paged:
     cache = given if isinstance(given, Quantized) else _checks.floats(name, given, FP8)
     if isinstance(cache, Quantized):
         _checks.of_type(f"{name}.data", cache.data, FP8 if cache.format == "fp8" else jnp.uint8)
-        _checks.shape(f"{name}.tensor_scale", jnp.asarray(cache.tensor_scale), "", ())
+        scale = _checks.scalar(f"{name}.tensor_scale", cache.tensor_scale)
+        cache = dataclasses.replace(cache, tensor_scale=scale)
         if cache.block_scales is not None:
             _checks.of_type(f"{name}.block_scales", cache.block_scales, FP8)
             blocks = (*cache.shape[:-1], cache.shape[-1] / NVFP4_BLOCK)
@@ -40,5 +42,5 @@ def cache_operands(name: str, cache: Cache, add_batch: bool) -> dict[str, jax.Ar
     """As reference/cache.py reads them. A pool of pages is one batch row that all share."""
     arrays = (cache.data, cache.block_scales) if isinstance(cache, Quantized) else (cache, None)
     data, scales = jax.tree.map(lambda x: x[None] if add_batch else x, arrays)
-    scale = jnp.asarray(cache.tensor_scale, jnp.float32) if isinstance(cache, Quantized) else None
+    scale = cache.tensor_scale if isinstance(cache, Quantized) else None
     return {name: data, f"{name}_block_scales": scales, f"{name}_scale": scale}

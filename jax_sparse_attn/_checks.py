@@ -19,11 +19,13 @@ def _describe(value: Any) -> str:
     return repr(value)
 
 
-def static_int(name: str, value: Any, minimum: int) -> int:
+def static_int(name: str, value: Any, minimum: int, maximum: float = math.inf) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral):
         raise TypeError(f"{name} must be a Python integer, got {_describe(value)}")
     if int(value) < minimum:
         raise ValueError(f"{name} must be at least {minimum}, got {value}")
+    if int(value) > maximum:
+        raise ValueError(f"{name} must be at most {maximum}, got {value}")
     return int(value)
 
 
@@ -45,10 +47,15 @@ def static_float(name: str, value: Any) -> float:
     return number
 
 
+def one_of(name: str, value: Any, *choices: str | None) -> Any:
+    if not isinstance(value, str | None) or value not in choices:
+        expected = f"{', '.join(map(repr, choices[:-1]))} or {choices[-1]!r}"
+        raise ValueError(f"{name} must be {expected}, got {value!r}")
+    return value
+
+
 def implementation(value: Any) -> Implementation | None:
-    if value is not None and not (isinstance(value, str) and value in get_args(Implementation)):
-        raise ValueError(f"implementation must be None, 'cuda' or 'reference', got {value!r}")
-    return value  # type: ignore[return-value]
+    return one_of("implementation", value, None, *get_args(Implementation))
 
 
 def _array(name: str, value: Any, kind: type, kind_name: str) -> Any:
@@ -75,8 +82,14 @@ def floats(name: str, value: Any, narrow: Any = None) -> jax.Array:
     return array
 
 
-def numbers(name: str, value: Any) -> Any:
-    return _array(name, value, jnp.number, "numbers")
+def scalar(name: str, value: Any) -> jax.Array:
+    """One real number, which may be traced, as float32."""
+    array = _array(name, value, jnp.number, "real numbers")
+    if jnp.issubdtype(array.dtype, jnp.complexfloating):
+        raise TypeError(f"{name} must be a real number, got type {array.dtype}")
+    if array.size != 1:
+        raise ValueError(f"{name} must be a scalar, got shape {list(array.shape)}")
+    return jnp.asarray(array.astype(np.float32)).reshape(())
 
 
 def of_type(name: str, value: Any, *dtypes: Any) -> Any:

@@ -69,7 +69,7 @@ class Packing:
             key_offsets: of the same shape.
             num_queries: T. Queries outside the offsets are in no sequence.
         """
-        size = _checks.static_int("num_queries", num_queries, minimum=0)
+        size = _checks.static_int("num_queries", num_queries, 0, _checks.INT32_MAX)
         queries = _checks.int32s("query_offsets", query_offsets)
         keys = _checks.int32s("key_offsets", key_offsets)
         if queries.ndim not in (1, 2) or queries.shape[-1] == 0:

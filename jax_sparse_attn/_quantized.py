@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import jax
 import jax.numpy as jnp
@@ -79,15 +79,14 @@ class Quantized:
                 f"data must be [..., H / 2] with H a multiple of 16, got {codes.shape}"
             )
         shape = (*codes.shape[:-1], 2 * codes.shape[-1] // NVFP4_BLOCK)
-        if scale_layout == "128x4":
+        if _checks.one_of("scale_layout", scale_layout, "linear", "128x4") == "128x4":
             scales = _from_128x4(scales, shape)
-        elif scale_layout != "linear":
-            raise ValueError(f"scale_layout must be 'linear' or '128x4', got {scale_layout!r}")
         if scales.shape != shape:
             raise ValueError(
                 f"block_scales must have shape {list(shape)}, got {list(scales.shape)}"
             )
-        return cls(codes, lax.bitcast_convert_type(scales, FP8), _scalar(tensor_scale))
+        scale = _checks.scalar("tensor_scale", tensor_scale)
+        return cls(codes, lax.bitcast_convert_type(scales, FP8), scale)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -111,13 +110,6 @@ class _Indexer:
             (new.data, new.block_scales),
         )
         return Quantized(data, scales, cache.tensor_scale)
-
-
-def _scalar(tensor_scale: ArrayLike) -> jax.Array:
-    scale = jnp.asarray(_checks.numbers("tensor_scale", tensor_scale), jnp.float32)
-    if scale.size != 1:
-        raise ValueError(f"tensor_scale must be a scalar, got shape {list(scale.shape)}")
-    return scale.reshape(())
 
 
 def _from_128x4(scales: jax.Array, shape: tuple[int, ...]) -> jax.Array:
@@ -158,8 +150,7 @@ def quantize(x: ArrayLike, format: Format, *, tensor_scale: ArrayLike | None = N
         tensor_scale: a scalar. The default maps the largest finite value to the format's largest.
     """
     values = _checks.floats("x", x).astype(jnp.float32)
-    if format not in ("fp8", "nvfp4"):
-        raise ValueError(f"format must be 'fp8' or 'nvfp4', got {format!r}")
+    _checks.one_of("format", format, *get_args(Format))
     if values.ndim == 0 or (format == "nvfp4" and values.shape[-1] % NVFP4_BLOCK):
         raise ValueError(
             f"x must be [..., H], in nvfp4 with H a multiple of 16, got {values.shape}"
@@ -168,7 +159,7 @@ def quantize(x: ArrayLike, format: Format, *, tensor_scale: ArrayLike | None = N
         largest = jnp.abs(values).max(where=jnp.isfinite(values), initial=0)
         fitted = largest / _FP8_MAX / (1 if format == "fp8" else _FP4_MAX)
         tensor_scale = jnp.where(largest > 0, fitted, 1)
-    scale = _scalar(tensor_scale)
+    scale = _checks.scalar("tensor_scale", tensor_scale)
     values = _divide(values, scale)
     if format == "fp8":
         return Quantized(_to_fp8(values), None, scale)

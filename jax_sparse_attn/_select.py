@@ -56,7 +56,7 @@ def select_blocks(
     if key.shape[-2] != 1:
         raise ValueError(f"index_key must have one head, got shape {list(key.shape)}")
     counts = {"top_k": top_k, "local_blocks": local_blocks, "initial_blocks": initial_blocks}
-    counts = {name: _checks.static_int(name, count, minimum=0) for name, count in counts.items()}
+    counts = {name: _checks.static_int(name, x, 0, _checks.INT32_MAX) for name, x in counts.items()}
     if local_blocks + initial_blocks > top_k:
         raise ValueError(
             f"local_blocks + initial_blocks must be at most top_k, which is {top_k}, "

@@ -99,6 +99,15 @@ def axes_of(arrays):
     }
 
 
+def sliced(arrays, letter, part):
+    """With only a part of the batch or of the queries."""
+
+    def cut(x, axes):
+        return x[(slice(None),) * axes.index(letter) + (part,)] if letter in axes else x
+
+    return jax.tree.map(cut, arrays, axes_of(arrays))
+
+
 def _block_arrays(seed, filler, *, queries, packed=False, paged=False, format=None, dense=False):
     if packed:
         layout = {"offsets": ([[0, 3, 17], [1, 1, queries]], [[0, 131, 600], [0, 70, 555]])}

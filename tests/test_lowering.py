@@ -105,21 +105,15 @@ def test_combine_refuses_rows_that_are_not_whole_vectors():
         cuda_text(on_gpu(jsa.combine), jnp.zeros((2, 4, 12), jnp.bfloat16), jnp.zeros((2, 4)))
 
 
-@pytest.mark.parametrize(
-    ("tokens", "budget"),
-    [
-        *((n, budget) for n in (1000, 32768, 327_680) for budget in (2 << 30, 200 << 20)),
-        (2**22, 2 << 30),
-        pytest.param(2**22, 200 << 20, marks=pytest.mark.full),  # thousands of passes: minutes
-    ],
-)
+@pytest.mark.parametrize("tokens", [1000, 32768, 327_680, 2**22])
+@pytest.mark.parametrize("budget", [2 << 30, 200 << 20])
 @pytest.mark.parametrize("deterministic", [False, True])
 def test_workspace_stays_within_its_limit(tokens, budget, deterministic):
     sizes = {"queries": tokens, "keys": tokens, "kv_heads": 4}
     config = {"max_workspace_bytes": budget, "deterministic_backward": deterministic}
     calls = re.findall(r"custom_call.*", gradient_text(sizes, config=config))
     [forward], [d_key, d_value, backward] = (
-        [256 * int(rows) for rows in re.findall(r"(\d+)x256xui8", call)] for call in calls
+        [256 * int(rows) for rows in re.findall(r"<(\d+)x256xui8", call)] for call in calls
     )
     assert max(forward, backward) <= budget
     assert d_key == d_value <= (tokens * 4 + 1) * 128 * 4

@@ -71,12 +71,22 @@ def test_appending_is_in_place(format):
     np.testing.assert_array_equal(cache.dequantize(), want)
 
 
+@pytest.mark.parametrize("format", ["fp8", "nvfp4"])
+def test_rows_without_a_page_can_be_skipped(format):
+    pool = jsa.quantize(np.zeros((3, 16), "f4"), format, tensor_scale=1)
+    rows = pool.at[np.array([1, -1])]
+    pool = rows.set(np.full((2, 16), 6.0), mode="drop", wrap_negative_indices=False)
+    assert pool.dequantize()[:, 0].tolist() == [0, 6, 0]
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
         (lambda: jsa.quantize(np.ones(16), "int4"), "format must be 'fp8' or 'nvfp4', got 'int4'"),
         (lambda: jsa.quantize(np.ones(24), "nvfp4"), "multiple of 16, got .24"),
         (lambda: jsa.quantize(np.ones(16), "fp8", tensor_scale=[1, 2]), "must be a scalar"),
+        (lambda: jsa.quantize(np.ones(16), "fp8", tensor_scale=1j), "must be a real number"),
+        (lambda: jsa.quantize(np.ones(16), np.ones(2)), "format must be 'fp8' or 'nvfp4'"),
         (lambda: jsa.quantize(np.ones((2, 16)), "fp8").at[0].set(np.ones(1)), "cache's H of 16"),
         (lambda: jsa.Quantized.from_nvfp4(np.int32(CODES), CODES[:1], 1), "data must be .* uint8"),
         (lambda: jsa.Quantized.from_nvfp4(CODES, CODES, 1), r"block_scales must have shape \[1\]"),

@@ -135,10 +135,8 @@ def test_tensor_scales(backend, scale):
 @pytest.mark.parametrize(("batch", "queries"), [(70_000, 1), (1, 70_000)])
 def test_grid_limits(backend, batch, queries):
     small = index_case(1, queries=1, keys=129, block_size=64)
-    query, key = (
-        jnp.tile(small.query, (batch, queries, 1, 1)),
-        jnp.tile(small.key, (batch, 1, 1, 1)),
-    )
+    query = jnp.tile(small.query, (batch, queries, 1, 1))
+    key = jnp.tile(small.key, (batch, 1, 1, 1))
     got = jsa.select_blocks(query, key, top_k=2, local_blocks=0, block_size=64, **backend.options())
     assert (got == expected(small, 2, 0)).all()
 
@@ -165,6 +163,11 @@ def test_vmap_and_grad(options, axes):  # noqa: F811
     [
         ({"local_blocks": 3, "initial_blocks": 2}, r"at most top_k, which is 4, got 3 \+ 2"),
         ({"top_k": -1}, "top_k must be at least 0"),
+        ({"top_k": 2**70}, "top_k must be at most 2147483647"),
+        (
+            {"index_key": jsa.Quantized(np.ones((1, 9, 1, 8), jnp.float8_e4m3fn), None, None)},
+            "index_key.tensor_scale must be an array of real numbers",
+        ),
         ({"index_key": np.ones((1, 9, 2, 8), "f4")}, "index_key must have one head"),
         ({"index_key": np.ones((1, 9, 1, 8), "f2")}, "index_key must have index_query's type"),
         ({"index_query": np.ones(8)}, "index_query must have shape"),

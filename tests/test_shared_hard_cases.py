@@ -13,7 +13,7 @@ import pytest
 
 from backends import NATIVE
 from cases import INT_MAX, INT_MIN
-from operations import CACHES, KEYS, PAGE_SIZE, assert_alike, axes_of, every_operation
+from operations import CACHES, KEYS, PAGE_SIZE, assert_alike, every_operation, sliced
 from oracle import assert_bit_equal
 from poison import poisoned_results
 
@@ -26,15 +26,6 @@ native_kernels = pytest.mark.parametrize(
 def assert_same(got, want):
     assert_bit_equal(got[0], want[0])
     assert_alike(got[1], want[1])
-
-
-def sliced(arrays, letter, part):
-    """With only a part of the batch or of the queries."""
-
-    def cut(x, axes):
-        return x[(slice(None),) * axes.index(letter) + (part,)] if letter in axes else x
-
-    return jax.tree.map(cut, arrays, axes_of(arrays))
 
 
 @every_operation()

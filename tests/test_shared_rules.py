@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 import jax_sparse_attn as jsa
 from lowering import cuda_text
-from operations import CACHES, assert_alike, axes_of, every_operation
+from operations import CACHES, assert_alike, axes_of, every_operation, sliced
 from test_sharding import collectives, make_mesh, on_cpu  # noqa: F401
 
 ON_HOPPER = {"implementation": "cuda", "config": jsa.Config(arch="sm_90")}
@@ -110,6 +110,31 @@ def test_strict_settings_change_nothing(operation):
     ):
         assert_alike(jax.jit(operation.step())(operation.arrays()), want)
         assert "custom_call @jax_sparse_attn" in cuda_text(operation.step(**ON_HOPPER), arrays)
+
+
+def emptied(arrays, what):
+    if what in ("b", "t"):
+        return sliced(arrays, what, slice(0))
+    if what == "lists":
+        return {name: x[..., :0] if "indices" in name else x for name, x in arrays.items()}
+    none = np.s_[:0] if "page_table" in arrays else np.s_[:, :0]
+    caches = {name: x for name, x in arrays.items() if name in CACHES}
+    return arrays | jax.tree.map(lambda x: x[none] if x.ndim else x, caches)
+
+
+@every_operation()
+@pytest.mark.parametrize("what", ["b", "t", "lists", "keys"])
+def test_zero_sizes_lower_to_the_shapes_that_were_promised(operation, what):
+    arrays = emptied(operation.arrays(), what)
+    with jax.set_mesh(make_mesh(AxisType.Explicit)):
+        traced = [
+            jax.jit(operation.step(**options)).trace(placed(arrays, jax.sharding.get_mesh()))
+            for options in ({"implementation": "reference"}, {}, ON_HOPPER)
+        ]
+        platforms = ("cpu",), ("cpu",), ("cuda",)
+        lowered = [x.lower(lowering_platforms=p) for x, p in zip(traced, platforms, strict=True)]
+    shapes = [[(x.shape, x.dtype) for x in jax.tree.leaves(y.out_info)] for y in lowered]
+    assert shapes[0] == shapes[1] == shapes[2]
 
 
 @pytest.mark.parametrize("split", [P("x"), P("x", "y"), P(None, ("x", "y"))], ids=str)

@@ -89,7 +89,7 @@ def gradients(arrays: Arrays, config: Config, **options: Any) -> Arrays:
     problem, scale = call.student, options["index_scale"]
     if config.deterministic_backward:
         raise Unsupported("the loss's gradient kernels cannot honour deterministic_backward")
-    keys = (problem.batch, problem.keys)  # shared keys have a gradient for each batch row
+    keys = len(query), arrays["index_key"].shape[1]  # shared keys have a gradient for each row
     if call.teacher.is_empty:
         d_key = jnp.zeros((*keys, 1, problem.head_dim), query.dtype)
         return {"index_query": jnp.zeros_like(query), "index_key": d_key}

@@ -10,7 +10,10 @@ import numpy as np
 
 from .._kernels.signatures import parameter_kinds
 from .installed import FFI_TARGET, Kernel
+from .target import Unsupported
 from .workspace import ceil_div
+
+MAX_LAUNCHES = 1 << 18  # a tiny workspace could ask for billions, and lowering would never end
 
 
 class _Word(enum.IntEnum):
@@ -62,6 +65,7 @@ class Program:
         self.places = {name: Place(index) for index, name in enumerate([*operands, *results])}
         self._kernels: dict[str, int] = {}
         self._words: list[int] = []
+        self._launches = 0
 
     def add_result(self, name: str, shape: jax.ShapeDtypeStruct) -> Place:
         self._results[name] = shape
@@ -75,6 +79,12 @@ class Program:
 
         The handler cuts a persistent kernel's `blocks` to what the device runs at once.
         """
+        self._launches += 1
+        if self._launches > MAX_LAUNCHES:
+            raise Unsupported(
+                f"this call would take more than {MAX_LAUNCHES} launches; "
+                "raise max_workspace_bytes, or split the queries"
+            )
         index = self._kernels.setdefault(kernel.handle, len(self._kernels))
         self._words += (_Word.LAUNCH, index, blocks)
         for name, kind in parameter_kinds(kernel.variant.signature).items():

@@ -29,7 +29,7 @@ def index_loss(
 ) -> tuple[jax.Array]:
     """Return the loss [B, T, K]."""
     if 0 in (query.size, key.size, block_indices.size):
-        return (jnp.zeros(index_query.shape[:3], jnp.float32),)
+        return (jnp.zeros_like(student_lse),)
     (kv_heads, top_k), size = block_indices.shape[2:], min(block_size, key.shape[1])
     dtype = compute_dtype(index_query)
     keys = key.astype(dtype), index_key.astype(dtype)
