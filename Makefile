@@ -2,8 +2,10 @@
 PYTHON ?= python3
 # A regular expression: build, or list, only the kernels whose names match.
 KERNELS ?=
-# The kernel for `make profile`, and more arguments for the tests or the benchmark.
+# The script in benchmarks/ for `make bench` and `make profile`, and the kernel to profile in it.
+BENCH ?= block_sparse
 KERNEL ?= attend_tiles
+# More arguments for the tests or the benchmark.
 ARGS ?=
 
 # Empty without an NVIDIA GPU; otherwise such as 9.0, and the JAX extra that suits the driver.
@@ -11,6 +13,7 @@ GPU := $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/n
 EXTRA := $(if $(GPU),$(shell nvidia-smi | grep -qE 'CUDA Version: 1[3-9]' && echo cuda13 || echo cuda12))
 SOURCES := pyproject.toml CMakeLists.txt \
 	$(shell find csrc jax_sparse_attn -name '*.py' -o -name '*.cc' -o -name '*.h')
+OLDEST_JAX := $(shell sed -n 's/.*"jaxlib==\([0-9.]*\)".*/\1/p' pyproject.toml)
 comma := ,
 
 # $(call install,ENVIRONMENT,KERNEL FILTER,PIP ARGUMENTS). The verbose log holds the build's progress.
@@ -23,16 +26,24 @@ SHELL := bash
 PROGRESS := tee build/last.log | grep --line-buffered -E '^ *(\[[0-9]+/[0-9]+\]|[0-9]+ kernels|Successfully)' \
 	|| { tail -n 40 build/last.log; exit 1; }
 
-.PHONY: help demo test lint wheel kernels bench profile clean FORCE
+.PHONY: help demo test versions lint wheel kernels bench profile clean FORCE
 
 help: ## Show this list
-	@awk -F ':.*## ' '/^[a-z]+:.*## / {printf "  make %-8s %s\n", $$1, $$2}' Makefile
+	@awk -F ':.*## ' '/^[a-z]+:.*## / {printf "  make %-9s %s\n", $$1, $$2}' Makefile
 
 demo: .venv-demo/installed ## Check and time the main job, compiling only for the local GPU
 	.venv-demo/bin/python -P -m jax_sparse_attn
 
 test: .venv/installed ## Build every kernel and run the tests; ARGS="--level full" adds GPU cases
 	.venv/bin/pytest -n auto --maxprocesses 8 $(ARGS)
+
+versions: | build ## Run the CPU tests on one wheel, with the oldest jax and with the newest
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 12) and "set PYTHON to 3.12 or later, which the newest jax needs")'
+	rm -rf build/versions
+	$(call install,build/versions/oldest,,wheel --no-deps --wheel-dir build/versions .)
+	$(call install,build/versions/oldest,,install "$$(echo build/versions/*.whl)[dev]" jax==$(OLDEST_JAX))
+	$(call install,build/versions/newest,,install "$$(echo build/versions/*.whl)[dev]")
+	$(foreach age,oldest newest,build/versions/$(age)/bin/pytest -n auto --maxprocesses 8 -m 'not gpu' $(ARGS) &&) true
 
 lint: .venv/installed ## Run ruff and mypy
 	.venv/bin/ruff check .
@@ -45,13 +56,13 @@ wheel: | build ## Build a wheel into dist/
 kernels: .venv/installed ## List the kernels with their registers, shared memory and spills
 	.venv/bin/python -P -m jax_sparse_attn kernels $(ARGS) '$(KERNELS)'
 
-bench: .venv/installed ## Run the benchmark; ARGS=--help shows its options
-	.venv/bin/python benchmarks/block_sparse.py $(ARGS)
+bench: .venv/installed ## Run BENCH: block_sparse, indexer, decode, token_sparse or sweep; try ARGS=--help
+	.venv/bin/python benchmarks/$(BENCH).py $(ARGS)
 
-profile: .venv/installed ## Profile KERNEL with Nsight Compute, on the benchmark case in ARGS
+profile: .venv/installed ## Profile KERNEL's first launch with Nsight Compute, on BENCH's case in ARGS
 	@command -v ncu >/dev/null || { echo "ncu (Nsight Compute) is not on the PATH"; exit 1; }
 	ncu --set full --clock-control none --kernel-name 'regex:^$(KERNEL)' --launch-count 1 --page details \
-		--force-overwrite --export build/profile .venv/bin/python benchmarks/block_sparse.py --once $(or $(ARGS),correlated)
+		--force-overwrite --export build/profile .venv/bin/python benchmarks/$(BENCH).py --once $(ARGS)
 
 clean: ## Remove the environments and build products
 	rm -rf .venv .venv-demo build dist

@@ -37,7 +37,6 @@ def make_parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--peers", nargs="*", choices=PEERS, default=list(PEERS), help="default: all"
     )
-    parser.add_argument("--once", action="store_true", help="only run ours once, for a profiler")
     return parser
 
 
@@ -61,11 +60,9 @@ def main(argv: list[str] | None = None) -> None:
     arguments = suite.parse(make_parser(), list(CASES), DEFAULT_CASES, argv)
     fields = (field.name for field in dataclasses.fields(Workload))
     overrides = {name: value for name in fields if (value := getattr(arguments, name))}
-    defaults = (
-        ("tiny",) if not suite.on_gpu() else ("correlated",) if arguments.pattern else DEFAULT_CASES
-    )
+    defaults = ("correlated",) if arguments.pattern or arguments.once else DEFAULT_CASES
     results = suite.Results(arguments.json)
-    for name in arguments.cases or defaults:
+    for name in arguments.cases or (defaults if suite.on_gpu() else ["tiny"]):
         workload = dataclasses.replace(CASES[name], **overrides)
         try:
             if arguments.once:

@@ -123,10 +123,8 @@ def by_kernel(results: Results) -> None:
 
 
 def workspace(results: Results) -> None:
-    axes, records = (
-        _axes(results, "Temporary memory of the forward", xlabel="GiB"),
-        results["forward"] | results["long"],
-    )
+    axes = _axes(results, "Temporary memory of the forward", xlabel="GiB")
+    records = results["forward"] | results["long"]
     axes.barh(list(records), [record["workspace_bytes"] / 2**30 for record in records.values()])
     axes.axvline(2, color="k", linestyle=":", label="max_workspace_bytes")
     axes.set_xlim(0, 3)

@@ -55,6 +55,7 @@ def parse(
     parser.add_argument("cases", nargs="*", metavar="CASE", help=listed)
     parser.add_argument("--rounds", type=positive, default=9, help="samples of each (default: 9)")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
+    parser.add_argument("--once", action="store_true", help="only run ours once, for a profiler")
     arguments = parser.parse_args(argv)
     if unknown := [name for name in arguments.cases if name not in cases]:
         parser.error(f"unknown case {unknown[0]!r}; choose from {', '.join(cases)}")
@@ -125,4 +126,8 @@ def main(
     arguments = parse(argparse.ArgumentParser(description=doc), list(cases), defaults, argv)
     results = Results(arguments.json)
     for name in arguments.cases or (defaults if on_gpu() else ["tiny"]):
-        results.add(measure(name, cases[name](), arguments.rounds))
+        job = cases[name]()
+        if arguments.once:
+            jax.block_until_ready(job.functions["ours"]())
+        else:
+            results.add(measure(name, job, arguments.rounds))

@@ -25,10 +25,8 @@ LONGEST_DENSE = 2**15
 def draw_lists(workload: Workload, length: int, scatter: float) -> jax.Array:
     """For sequences of `length` tokens. Entry i comes from the i-th share of the earlier blocks."""
     token, entry = jnp.arange(workload.tokens)[:, None, None], jnp.arange(workload.top_k)
-    own, shape = (
-        token % length // workload.block_size,
-        (workload.tokens, workload.kv_heads, workload.top_k),
-    )
+    own = token % length // workload.block_size
+    shape = (workload.tokens, workload.kv_heads, workload.top_k)
     mine, shared, coin = jax.random.uniform(jax.random.key(0, impl="rbg"), (3, *shape))
     place = jnp.where(coin < scatter, mine, shared[token[:, 0, 0] // workload.block_size])
     low, high = (own * i // max(workload.top_k - 1, 1) for i in (entry, entry + 1))

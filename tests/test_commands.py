@@ -131,6 +131,13 @@ def test_every_benchmark_checks_and_times(tmp_path, script, cases):
     ]
 
 
+@pytest.mark.parametrize("script", ["block_sparse", "decode"])
+def test_a_run_for_a_profiler_times_nothing(tmp_path, script):
+    result = python(ROOT / f"benchmarks/{script}.py", "--once", "tiny", cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+    assert " ms" not in result.stdout
+
+
 @pytest.mark.skipif(bool(shutil.which("nvidia-smi")), reason="on a GPU it runs every benchmark")
 def test_the_notebook_runs(tmp_path):
     notebook, executed = ROOT / "benchmarks/benchmarks.ipynb", tmp_path / "executed.ipynb"

@@ -91,10 +91,8 @@ def test_malformed_programs_are_refused(run, program, reason):
 
 
 def test_no_corruption_of_a_program_harms_the_host(run):
-    rng, extremes = (
-        np.random.default_rng(0),
-        [-(2**63), -1, 0, 1, 2, 3, 4, 5, 256, 2**31, 2**63 - 1],
-    )
+    rng = np.random.default_rng(0)
+    extremes = [-(2**63), -1, 0, 1, 2, 3, 4, 5, 256, 2**31, 2**63 - 1]
     programs = np.tile(FILL + LAUNCH, (3000, 1))
     programs = np.where(
         rng.random(programs.shape) < 0.1, rng.choice(extremes, programs.shape), programs

@@ -43,11 +43,9 @@ def expected(case, index, d_loss, temperature=1.0, rounded_to=None, magnitudes=F
     group, scale = query.shape[2] // key.shape[2], index_key.shape[-1] ** -0.5 / temperature
     for b, head, queries, keys, mask in oracle.masks(case):
         rows, used = mask.any(1), mask.any(0)
-        t, j, mask = (
-            queries.start + np.flatnonzero(rows),
-            keys.start + np.flatnonzero(used),
-            mask[rows][:, used],
-        )
+        t = queries.start + np.flatnonzero(rows)
+        j = keys.start + np.flatnonzero(used)
+        mask = mask[rows][:, used]
         if not rows.any():
             continue
         heads = query[b, t, head * group : (head + 1) * group].swapaxes(0, 1)

@@ -26,15 +26,11 @@ PAGES = st.sampled_from([None, 16, 32, 64, 128, 256])
 @st.composite
 def layouts(draw):
     """A function from a seed to the arguments of `make_case`, always with the same shapes."""
-    batch, queries, keys = (
-        draw(st.integers(1, 3)),
-        draw(st.integers(1, 70)),
-        draw(st.integers(71, 900)),
-    )
-    kind, sequences = (
-        draw(st.sampled_from(["padded", "positions", "packed"])),
-        draw(st.integers(1, 5)),
-    )
+    batch = draw(st.integers(1, 3))
+    queries = draw(st.integers(1, 70))
+    keys = draw(st.integers(71, 900))
+    kind = draw(st.sampled_from(["padded", "positions", "packed"]))
+    sequences = draw(st.integers(1, 5))
     sizes = dict(batch=batch, queries=queries, keys=keys, is_causal=draw(st.booleans()))
     sizes |= dict(head_dim=draw(SIZES), block_size=draw(SIZES), dtype=draw(DTYPES))
     sizes |= dict(

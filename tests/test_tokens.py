@@ -72,10 +72,8 @@ def test_small_and_dirty_workspaces(backend):
 def test_repeats_and_unused_memory_change_no_bit(backend):
     cases = [make_token_case(queries=200, keys=9000, lengths=True, filler=x) for x in (0, np.nan)]
     first = cases[0].attend(*cases[0].floats, **backend.options())
-    attend, floats = (
-        jax.jit(lambda *xs: cases[1].attend(*xs, **backend.options())),
-        jax.device_put(cases[1].floats),
-    )
+    attend = jax.jit(lambda *xs: cases[1].attend(*xs, **backend.options()))
+    floats = jax.device_put(cases[1].floats)
     for _ in range(200):
         assert all((a == b).all() for a, b in zip(attend(*floats), first, strict=True))
 

@@ -48,10 +48,8 @@ def make_token_case(
     """`filler` goes in every token that nobody lists, and every query with no tokens."""
     rng, rows = np.random.default_rng(seed), (batch, queries, heads)
     query = rng.standard_normal((*rows, head_dim), "f4") * rng.choice([0.1, 1, 6], (*rows, 1))
-    key_value, shape = (
-        rng.standard_normal((batch, keys, 1, head_dim), "f4"),
-        (batch, queries, 1, top_k),
-    )
+    key_value = rng.standard_normal((batch, keys, 1, head_dim), "f4")
+    shape = (batch, queries, 1, top_k)
     if indices is None:
         wild = rng.choice([-1, -1, keys, INT_MIN, INT_MAX], shape)
         indices = np.where(rng.random(shape) < 0.1, wild, rng.integers(1, max(keys, 2), shape))
@@ -121,10 +119,8 @@ def assert_right_tokens(case, results, gradients=None):
     oracle.assert_lse(results[2], want[2])
     oracle.assert_within_bound(results[0], want[0], baseline[0])
     if gradients:
-        sizes, rounding = (
-            compute(case, cotangents, magnitudes=True),
-            float(jnp.finfo(dtype).eps) / 2,
-        )
+        sizes = compute(case, cotangents, magnitudes=True)
+        rounding = float(jnp.finfo(dtype).eps) / 2
         for got, i in zip(gradients, (3, 4), strict=False):
             assert_gradient(got, want[i], baseline[i], sizes[i], rounding)
         for got in gradients[2:]:
