@@ -26,7 +26,7 @@ SHELL := bash
 PROGRESS := tee build/last.log | grep --line-buffered -E '^ *(\[[0-9]+/[0-9]+\]|[0-9]+ kernels|Successfully)' \
 	|| { tail -n 40 build/last.log; exit 1; }
 
-.PHONY: help demo test versions lint wheel kernels bench profile clean FORCE
+.PHONY: help demo test versions lint wheel kernels bench profile clean has-ncu FORCE
 
 help: ## Show this list
 	@awk -F ':.*## ' '/^[a-z]+:.*## / {printf "  make %-9s %s\n", $$1, $$2}' Makefile
@@ -59,13 +59,15 @@ kernels: .venv/installed ## List the kernels with their registers, shared memory
 bench: .venv/installed ## Run BENCH: block_sparse, indexer, decode, token_sparse or sweep; try ARGS=--help
 	.venv/bin/python benchmarks/$(BENCH).py $(ARGS)
 
-profile: .venv/installed ## Profile KERNEL's first launch with Nsight Compute, on BENCH's case in ARGS
-	@command -v ncu >/dev/null || { echo "ncu (Nsight Compute) is not on the PATH"; exit 1; }
+profile: has-ncu .venv/installed ## Profile KERNEL's first launch with Nsight Compute, on BENCH's case in ARGS
 	ncu --set full --clock-control none --kernel-name 'regex:^$(KERNEL)' --launch-count 1 --page details \
 		--force-overwrite --export build/profile .venv/bin/python benchmarks/$(BENCH).py --once $(ARGS)
 
 clean: ## Remove the environments and build products
 	rm -rf .venv .venv-demo build dist
+
+has-ncu:
+	@command -v ncu >/dev/null || { echo "ncu (Nsight Compute) is not on the PATH"; exit 1; }
 
 build:
 	@mkdir -p build

@@ -39,8 +39,8 @@ def attention_text(sizes=None, **options):
     )
 
 
-def gradient_of(attend):
-    return jax.grad(lambda *operands: attend(*operands).astype("float32").sum(), (0, 1, 2))
+def gradient_of(attend, floats=(0, 1, 2)):
+    return jax.grad(lambda *operands: attend(*operands).astype("float32").sum(), floats)
 
 
 def gradient_text(sizes=None, **options):
@@ -48,29 +48,43 @@ def gradient_text(sizes=None, **options):
     return cuda_text(gradient_of(attend), *abstract_operands(**sizes or {}))
 
 
-def text_that_uses(variant):
-    """The lowering of a call that needs a variant."""
-    config = {"portable": variant.family == PORTABLE}
-    options = {"arch": f"sm_{capability(variant.arch)}", "config": config}
-    sizes = {"dtype": variant.dtype or "bfloat16", "head_dim": variant.head_dim or 64}
+def call_that_uses(variant, implementation="cuda"):
+    """A function that needs a variant, and the shapes of its operands."""
     kernel, size = variant.kernel, {"block_size": variant.block_size or 64}
+    config = {"portable": variant.family == PORTABLE}
+    config["deterministic_backward"] = kernel in ("attend_backward", "order_pairs")
+
+    def served(function, **options):
+        return on_gpu(function, f"sm_{capability(variant.arch)}", implementation, config, **options)
+
+    def stored(x):
+        return jsa.quantize(x, variant.cache, tensor_scale=1) if variant.cache else x
+
+    sizes = {"dtype": variant.dtype or "bfloat16", "head_dim": variant.head_dim or 64}
     queries = 1 if kernel in ("attend_decode", "merge_splits") else 300
     query, key, _, indices = abstract_operands(kv_heads=1, queries=queries, **sizes)
-    cache = jax.eval_shape(lambda x: jsa.quantize(x, variant.cache), key) if variant.cache else key
     if kernel == "combine":
-        return cuda_text(on_gpu(jsa.combine, **options), query, query.update(shape=query.shape[:3]))
+        return served(jsa.combine), (query, query.update(shape=query.shape[:3]))
     if kernel in ("score_blocks", "choose_blocks"):
-        return cuda_text(on_gpu(jsa.select_blocks, top_k=4, **options), query, cache)
+        select = served(jsa.select_blocks, top_k=4)
+        return lambda query, key: select(query, stored(key)), (query, key)
     if kernel == "index_loss":
         index = [x.update(shape=(*x.shape[:2], 1, variant.index_dim)) for x in (query, key)]
-        return cuda_text(on_gpu(jsa.indexer_loss, **size, **options), query, key, *index, indices)
+        loss = served(jsa.indexer_loss, **size)
+        return jax.value_and_grad(lambda *xs: loss(*xs).sum(), (2, 3)), (
+            query,
+            key,
+            *index,
+            indices,
+        )
     if kernel == "attend_tokens":
-        return cuda_text(on_gpu(jsa.token_sparse_attention, **options), query, key, indices)
+        return served(jsa.token_sparse_attention), (query, key, indices)
     if kernel.startswith("token_"):
-        attend = on_gpu(jsa.token_sparse_attention, **options)
-        return cuda_text(jax.grad(lambda *operands: attend(*operands).sum()), query, key, indices)
-    config["deterministic_backward"] = True
-    attend = on_gpu(jsa.block_sparse_attention, **size, **options)
-    if variant.cache or queries == 1:
-        return cuda_text(attend, query, cache, cache, indices)
-    return cuda_text(gradient_of(attend), query, key, key, indices)
+        return gradient_of(served(jsa.token_sparse_attention), (0, 1)), (query, key, indices)
+    flat = served(jsa.block_sparse_attention, **size)
+
+    def attend(query, key, value, indices):
+        return flat(query, stored(key), stored(value), indices)
+
+    forward = kernel in ("attend_tiles", "attend_strays") or queries == 1
+    return attend if forward else gradient_of(attend), (query, key, key, indices)

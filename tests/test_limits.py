@@ -3,7 +3,6 @@
 import functools
 import re
 
-import jax
 import numpy as np
 import pytest
 from jax import ShapeDtypeStruct as Shape
@@ -11,7 +10,7 @@ from jax import ShapeDtypeStruct as Shape
 import jax_sparse_attn as jsa
 from jax_sparse_attn._cuda.program import Place, Program, TensorMap
 from jax_sparse_attn._kernels.signatures import parameter_kinds
-from lowering import abstract_operands, attention_text, cuda_text, on_gpu
+from lowering import abstract_operands, attention_text, cuda_text, gradient_of, on_gpu
 
 REFUSALS = r"take at most \d+|needs max_workspace_bytes of at least|raise max_workspace_bytes"
 DRAWS = 40
@@ -49,10 +48,6 @@ def size(rng, high):
     return int(np.exp(rng.uniform(0, np.log(high + 1))))
 
 
-def summed_gradients(function, floats):
-    return jax.grad(lambda *operands: function(*operands).astype("float32").sum(), floats)
-
-
 def block_operands(rng):
     return abstract_operands(
         batch=size(rng, 2**17) if rng.random() < 0.3 else 1,
@@ -71,7 +66,7 @@ def attention(rng, served):
 
 def gradients(rng, served):
     function, operands = attention(rng, served)
-    return summed_gradients(function, (0, 1, 2)), operands
+    return gradient_of(function), operands
 
 
 def paged(rng, served):
@@ -92,7 +87,7 @@ def loss(rng, served):
     query, key, _, indices = block_operands(rng)
     index = Shape((*indices.shape[:3], 64), key.dtype), key.update(shape=(*key.shape[:2], 1, 64))
     function = served(jsa.indexer_loss)
-    function = summed_gradients(function, (2, 3)) if rng.random() < 0.5 else function
+    function = gradient_of(function, (2, 3)) if rng.random() < 0.5 else function
     return function, (query, key, *index, indices)
 
 
@@ -102,7 +97,7 @@ def tokens(rng, served):
         group=size(rng, 132), head_dim=int(rng.choice([512, 576])), top_k=size(rng, 2**21),
     )  # fmt: skip
     function = served(jsa.token_sparse_attention)
-    function = summed_gradients(function, (0, 1)) if rng.random() < 0.5 else function
+    function = gradient_of(function, (0, 1)) if rng.random() < 0.5 else function
     return function, (query, key, indices)
 
 

@@ -12,17 +12,18 @@ from jax_sparse_attn._kernels.catalog import CATALOG
 from lowering import (
     abstract_operands,
     attention_text,
+    call_that_uses,
     cuda_text,
     gradient_of,
     gradient_text,
     on_gpu,
-    text_that_uses,
 )
 
 
 @pytest.mark.parametrize("variant", CATALOG, ids=lambda variant: variant.name)
 def test_every_variant_lowers(variant):
-    text = text_that_uses(variant)
+    function, operands = call_that_uses(variant)
+    text = cuda_text(function, *operands)
     assert installed.KERNELS[variant].handle in text
     assert "while" not in text  # nothing of the reference
 
