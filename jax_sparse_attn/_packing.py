@@ -10,9 +10,10 @@ from jax.typing import ArrayLike
 
 from . import _checks
 from ._primitives.sharding import gathered
+from ._pytree import pytree
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class Packing:
     """Says which sequence each query belongs to. Make one with a `from_` method.

@@ -11,6 +11,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from . import _checks
 from ._promotion import default_promotion
+from ._pytree import pytree
 from .reference.cache import FP8, NVFP4_BLOCK, decode
 
 Format = Literal["fp8", "nvfp4"]
@@ -18,7 +19,7 @@ _FP8_MAX, _FP4_MAX = 448.0, 6.0
 _FP4_MIDPOINTS = (0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0)
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class Quantized:
     """A pytree that stands for an array [..., H]. Make one with `quantize` or `from_nvfp4`.

@@ -12,6 +12,7 @@ from jax.sharding import PartitionSpec as P
 import jax_sparse_attn as jsa
 from lowering import cuda_text
 from operations import CACHES, assert_alike, axes_of, every_operation, sliced
+from test_processes import export
 from test_sharding import collectives, make_mesh, on_cpu  # noqa: F401
 
 ON_HOPPER = {"implementation": "cuda", "config": jsa.Config(arch="sm_90")}
@@ -110,6 +111,15 @@ def test_strict_settings_change_nothing(operation):
     ):
         assert_alike(jax.jit(operation.step())(operation.arrays()), want)
         assert "custom_call @jax_sparse_attn" in cuda_text(operation.step(**ON_HOPPER), arrays)
+
+
+@every_operation()
+def test_exports_for_two_platforms_round_trip(operation):
+    """`Packing` and `Quantized` are among the arguments."""
+    step, arrays = operation.step(config=ON_HOPPER["config"]), operation.arrays()
+    exported = export(step, arrays, platforms=["cpu", "cuda"])
+    assert "custom_call @jax_sparse_attn" in exported.mlir_module()
+    assert_alike(jax.jit(exported.call)(arrays), on_one_device(operation))
 
 
 def emptied(arrays, what):

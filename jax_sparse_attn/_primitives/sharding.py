@@ -105,11 +105,11 @@ class Split:
             return jax.reshard(outputs, {name: x.sharding.spec for name, x in results.items()})
 
 
-def gathered(array: jax.Array, axis: int, most: int = 1) -> jax.Array:
-    """The array with an axis whole on every device, unless its number of shards divides `most`."""
+def gathered(array: jax.Array, axis: int, parts: int = 1) -> jax.Array:
+    """The array with an axis whole on every device, unless each has some of its `parts` whole."""
     aval = jax.typeof(array)
     entries = _entries(aval)
-    if not entries[axis] or (most > 1 and most % _shards(aval.sharding.mesh, entries[axis]) == 0):
+    if not entries[axis] or (parts > 1 and parts % _shards(aval.sharding.mesh, entries[axis]) == 0):
         return array
     entries[axis] = ()
     return jax.reshard(array, NamedSharding(aval.sharding.mesh, _spec(entries)))
