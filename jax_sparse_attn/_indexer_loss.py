@@ -15,6 +15,7 @@ from ._config import Config, config_or_default
 from ._packing import Packing
 from ._primitives.block_sparse import BLOCK_SPARSE_ATTENTION
 from ._primitives.indexer import INDEX_LOSS
+from ._primitives.operation import named_for_checkpoints
 from ._promotion import default_promotion
 from ._sequences import Layout, check_layout, key_ranges
 
@@ -145,7 +146,9 @@ def _loss(
             arrays = dict(sequences, query=q, key=k, value=k, block_indices=lists)
             return BLOCK_SPARSE_ATTENTION(arrays, scale=scale, sequences=1, **options)[1]
 
-        return _reduce_ranges(lse, _log_add, lists, ranges)
+        # A checkpoint cannot see the names inside a call that is not differentiated.
+        merged = {"lse": _reduce_ranges(lse, _log_add, lists, ranges)}
+        return named_for_checkpoints(merged, options["config"])["lse"]
 
     # The loss is stationary in the student's lse, so only higher derivatives flow through it.
     exact = options["implementation"] == "reference"

@@ -205,6 +205,14 @@ def test_the_kernels_refuse_gradients_through_such_caches():
     with pytest.raises(ValueError, match="no gradients through a quantized cache"):
         cuda_text(jax.grad(loss), *abstract_operands())
 
+    def with_a_fixed_scale(query, key, value, indices):
+        """Only the block scales carry the keys' gradient, which must not silently be zero."""
+        caches = (jsa.quantize(x, "nvfp4", tensor_scale=1) for x in (key, value))
+        return attend(query, *caches, indices)
+
+    with pytest.raises(ValueError, match="no gradients through a quantized cache"):
+        cuda_text(gradient_of(with_a_fixed_scale, 1), *abstract_operands())
+
 
 @pytest.mark.parametrize(
     ("changes", "error", "message"),

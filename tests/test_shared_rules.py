@@ -4,6 +4,7 @@ import dataclasses
 import functools
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.sharding import AxisType
@@ -120,6 +121,22 @@ def test_exports_for_two_platforms_round_trip(operation):
     exported = export(step, arrays, platforms=["cpu", "cuda"])
     assert "custom_call @jax_sparse_attn" in exported.mlir_module()
     assert_alike(jax.jit(exported.call)(arrays), on_one_device(operation))
+
+
+@every_operation(having=["sinks", "query"])
+def test_a_named_residual_spares_every_second_forward(operation):
+    arrays, config = operation.arrays(), jsa.Config(arch="sm_90", residual_name="saved")
+    floats = {name: arrays[name] for name in operation.floats}
+
+    def total(floats):
+        return jnp.sin(operation(arrays | floats, implementation="cuda", config=config)[0]).sum()
+
+    policy = jax.checkpoint_policies.save_only_these_names("saved")
+    saving, plain = (
+        cuda_text(jax.value_and_grad(function), floats).count("custom_call @jax_sparse_attn")
+        for function in (jax.checkpoint(total, policy=policy), total)
+    )
+    assert saving == plain > 0
 
 
 def emptied(arrays, what):

@@ -32,7 +32,7 @@ def _declare(cache_axes: str) -> Operation:
         reference=attend,
         kernels=block_sparse.attend,
         keys=cache,
-        differentiable=("query", "key", "value", "sinks", "key_scale", "value_scale"),
+        differentiable=("query", *cache, "sinks", "key_scale", "value_scale"),
         backward_kernels=block_sparse_backward.gradients,
     )
 

@@ -89,7 +89,7 @@ class Operation:
             split = Split(avals, self._forward.axes)
             reference = functools.partial(self._reference_results, **options)
             results = split.run(reference, given, self._result_avals(avals, split, 0, **options))
-            results = _named_for_checkpoints(results, config)
+            results = named_for_checkpoints(results, config)
         else:
             results = self._bind(given, call)
         return [results[name] for name in self._results]
@@ -102,7 +102,8 @@ class Operation:
             return {name: arrays[name] for name in names}
 
         def forward(arrays: Arrays) -> Arrays:
-            return _named_for_checkpoints(self._forward(in_order(arrays), call), call.config)
+            """Results are named here, so that the saved copies are the named ones."""
+            return named_for_checkpoints(self._forward(in_order(arrays), call), call.config)
 
         def saving(arrays: Arrays) -> tuple[Arrays, tuple[Arrays, Arrays]]:
             results = forward(arrays)
@@ -145,8 +146,7 @@ class Operation:
         return pull_back({name: arrays[f"d_{name}"] for name in self._results})[0]
 
 
-def _named_for_checkpoints(results: Arrays, config: Config) -> Arrays:
-    """Inside the forward rule, so that the saved copies are the named ones."""
+def named_for_checkpoints(results: Arrays, config: Config) -> Arrays:
     if config.residual_name is None:
         return results
     return {name: checkpoint_name(x, config.residual_name) for name, x in results.items()}
