@@ -139,11 +139,14 @@ class Operation:
 
     def _reference_gradients(self, arrays: Arrays, **options: Any) -> Arrays:
         operands = {name: x for name, x in arrays.items() if name in self._operands}
-        _, pull_back = jax.vjp(
-            lambda floats: self._reference_results(operands | floats, **options),
-            {name: x for name, x in operands.items() if self._has_gradient(name, x)},
-        )
-        return pull_back({name: arrays[f"d_{name}"] for name in self._results})[0]
+
+        def results(floats: Arrays) -> Arrays:
+            """An empty result may come out as a constant, but must vary like its cotangent."""
+            alike = vary_alike(arrays | self._reference_results(operands | floats, **options))
+            return {name: alike[name] for name in self._results}
+
+        floats = {name: x for name, x in operands.items() if self._has_gradient(name, x)}
+        return jax.vjp(results, floats)[1]({n: arrays[f"d_{n}"] for n in self._results})[0]
 
 
 def named_for_checkpoints(results: Arrays, config: Config) -> Arrays:
