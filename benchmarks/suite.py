@@ -126,8 +126,7 @@ def main(
     arguments = parse(argparse.ArgumentParser(description=doc), list(cases), defaults, argv)
     results = Results(arguments.json)
     for name in arguments.cases or (defaults if on_gpu() else ["tiny"]):
-        job = cases[name]()
-        if arguments.once:
-            jax.block_until_ready(job.functions["ours"]())
+        if arguments.once:  # no job outlives its turn, since two may not fit in memory
+            jax.block_until_ready(cases[name]().functions["ours"]())
         else:
-            results.add(measure(name, job, arguments.rounds))
+            results.add(measure(name, cases[name](), arguments.rounds))

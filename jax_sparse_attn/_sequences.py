@@ -19,7 +19,7 @@ class Layout(NamedTuple):
     key_value_seq_lengths: jax.Array | None
     query_positions: jax.Array | None
     packing: Packing | None
-    page_table: jax.Array | None  # a batch row's sequences one after another: [B, entries]
+    page_table: jax.Array | None  # [B * sequences, pages_per_sequence]
 
 
 def check_layout(
@@ -68,6 +68,12 @@ def _check_table(given: Layout, batch: tuple[int, ...], page_size: int) -> jax.A
         raise ValueError(
             f"page_table gives a batch row {keys} keys; the limit is {_checks.INT32_MAX}"
         )
+    return table
+
+
+def _by_batch_row(table: jax.Array, rows: int, packing: Packing | None) -> jax.Array:
+    """A batch row's sequences one after another: [B, entries]."""
+    sequences = 1 if packing is None else packing._sequences
     # Splitting an axis and merging two are separate steps, or an Explicit mesh would refuse them.
     table = gathered(gathered(table, 1), 0, rows).reshape(rows, sequences, table.shape[1])
     return lax.collapse(table, 1)
@@ -99,6 +105,7 @@ def key_ranges(
     pages, a row's keys are those that its table names.
     """
     (batch, queries), table = query_shape[:2], layout.page_table
+    table = None if table is None else _by_batch_row(table, batch, layout.packing)
     sequences = (layout.packing and layout.packing._sequences) or 1
     keys = key_shape[-3] * (1 if table is None else table.shape[1] // sequences)
 
