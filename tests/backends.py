@@ -77,3 +77,4 @@ BACKENDS = [Backend("reference"), *KERNEL_BACKENDS]
 # For kernels that the SM100 family borrows from the portable one.
 NATIVE = [backend for backend in BACKENDS if not backend.schedule]
 every_native = pytest.mark.parametrize("backend", [b.as_param() for b in NATIVE], indirect=True)
+kernels_only = pytest.mark.parametrize("kernels", [b.as_param() for b in NATIVE[1:]], indirect=True)

@@ -71,12 +71,8 @@ def call_that_uses(variant, implementation="cuda"):
     if kernel == "index_loss":
         index = [x.update(shape=(*x.shape[:2], 1, variant.index_dim)) for x in (query, key)]
         loss = served(jsa.indexer_loss, **size)
-        return jax.value_and_grad(lambda *xs: loss(*xs).sum(), (2, 3)), (
-            query,
-            key,
-            *index,
-            indices,
-        )
+        step = jax.value_and_grad(lambda *operands: loss(*operands).sum(), (2, 3))
+        return step, (query, key, *index, indices)
     if kernel == "attend_tokens":
         return served(jsa.token_sparse_attention), (query, key, indices)
     if kernel.startswith("token_"):

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from backends import BACKENDS, NATIVE, every_native
+from backends import BACKENDS, every_native, kernels_only
 from cases import INT_MAX, INT_MIN, make_case
 from gradient_oracle import assert_right_gradients, make_cotangents
 from jax_sparse_attn._kernels.catalog import SM100, matching
@@ -13,8 +13,6 @@ from oracle import assert_bit_equal
 from poison import poisoned_results
 from test_conformance import LAYOUTS
 from test_hard_cases import random_on_device
-
-kernels_only = pytest.mark.parametrize("kernels", [b.as_param() for b in NATIVE[1:]], indirect=True)
 
 
 def check(backend, case, **config):

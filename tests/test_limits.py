@@ -11,6 +11,7 @@ import jax_sparse_attn as jsa
 from jax_sparse_attn._cuda.program import Place, Program, TensorMap
 from jax_sparse_attn._kernels.signatures import parameter_kinds
 from lowering import abstract_operands, attention_text, cuda_text, gradient_of, on_gpu
+from test_schedule import size
 
 REFUSALS = r"take at most \d+|needs max_workspace_bytes of at least|raise max_workspace_bytes"
 DRAWS = 40
@@ -42,10 +43,6 @@ def checked_launch(program, kernel, blocks, values):
 def checked_zero(program, place, size):
     assert 0 < size <= bytes_after(program, place)
     ZERO(program, place, size)
-
-
-def size(rng, high):
-    return int(np.exp(rng.uniform(0, np.log(high + 1))))
 
 
 def block_operands(rng):

@@ -8,25 +8,25 @@ from jax_sparse_attn._cuda.schedule import ZEROED_TABLES, Problem, make_schedule
 from jax_sparse_attn._kernels.catalog import FAMILIES
 
 
+def size(rng, high):
+    return int(np.exp(rng.uniform(0, np.log(high + 1))))
+
+
 def random_schedule(seed):
     rng = np.random.default_rng(seed)
-
-    def size(high):
-        return int(np.exp(rng.uniform(0, np.log(high + 1))))
-
     problem = Problem(
-        batch=size(40),
-        queries=size(200_000),
-        keys=size(2**12) * size(2**10),
-        kv_heads=size(8),
-        group=size(64),
+        batch=size(rng, 40),
+        queries=size(rng, 200_000),
+        keys=size(rng, 2**12) * size(rng, 2**10),
+        kv_heads=size(rng, 8),
+        group=size(rng, 64),
         head_dim=int(rng.choice([64, 128])),
-        top_k=size(128),
+        top_k=size(rng, 128),
         block_size=int(rng.choice([64, 128])),
         partial_bytes=int(rng.choice([2, 4])),
         tiling=FAMILIES[seed % len(FAMILIES)].tiling,
     )
-    budget = size(2**14) * (2 << 20)
+    budget = size(rng, 2**14) * (2 << 20)
     return make_schedule(problem, budget), budget, rng
 
 

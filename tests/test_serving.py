@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jax_sparse_attn as jsa
-from backends import NATIVE
+from backends import kernels_only
 from cases import make_case
 from lowering import abstract_operands, cuda_text, gradient_of, on_gpu
 from oracle import assert_bit_equal, assert_right
@@ -63,7 +63,7 @@ for size in (16, 32, 64):
 """
 
 
-@pytest.mark.parametrize("kernels", [b.as_param() for b in NATIVE[1:]], indirect=True)
+@kernels_only
 def test_empty_pages_in_a_pool_with_nothing_mapped_before_it(kernels):
     child = start(
         EMPTY_PAGES + "print('right')", kernels.name, XLA_PYTHON_CLIENT_ALLOCATOR="platform"

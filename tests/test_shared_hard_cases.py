@@ -11,16 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from backends import NATIVE
+from backends import kernels_only
 from cases import INT_MAX, INT_MIN
 from operations import CACHES, KEYS, PAGE_SIZE, assert_alike, every_operation, sliced
 from oracle import assert_bit_equal
 from poison import poisoned_results
 
 LENGTHS = ("query_seq_lengths", "key_value_seq_lengths", "top_k_lengths")
-native_kernels = pytest.mark.parametrize(
-    "kernels", [b.as_param() for b in NATIVE[1:]], indirect=True
-)
 
 
 def assert_same(got, want):
@@ -94,7 +91,7 @@ def test_replays_in_two_threads_while_the_lists_change(backend, operation):
 
 
 @pytest.mark.full
-@native_kernels
+@kernels_only
 @every_operation()
 def test_a_batch_of_70000(kernels, operation):
     """Mapped axes join the batch. Only the last example has the queries that `want` has."""

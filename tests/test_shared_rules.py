@@ -15,6 +15,7 @@ from lowering import cuda_text
 from operations import CACHES, assert_alike, axes_of, every_operation, sliced
 from test_processes import export
 from test_sharding import collectives, make_mesh, on_cpu  # noqa: F401
+from test_transformations import stacked
 
 ON_HOPPER = {"implementation": "cuda", "config": jsa.Config(arch="sm_90")}
 MESH_AXES = {"b": "x", "t": "y", "h": "z"}
@@ -93,9 +94,9 @@ def test_vmap_equals_a_loop(operation, shared):
     step, first = operation.step(), operation.arrays(filler=0)
     axes = {name: None if name in shared else 0 for name in first}
     second = operation.arrays(1, filler=0) | {n: x for n, x in first.items() if n in shared}
-    both = jax.tree.map(lambda *leaves: np.stack(leaves), first, second)
+    both = stacked([first, second])
     both |= {name: x for name, x in first.items() if name in shared}
-    want = jax.tree.map(lambda *leaves: np.stack(leaves), *map(jax.jit(step), (first, second)))
+    want = stacked(map(jax.jit(step), (first, second)))
     assert_alike(jax.jit(jax.vmap(step, (axes,)))(both), want)
     text = cuda_text(jax.vmap(operation.step(**ON_HOPPER), (axes,)), both)
     assert "custom_call @jax_sparse_attn" in text

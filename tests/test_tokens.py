@@ -149,7 +149,11 @@ def test_which_results_are_returned():
         ({"head_dim": 640}, {}, "head_dim 576 or 512, got 640"),
         ({"heads": 256}, {}, "at most 128 query heads, got 256"),
         ({}, {"value_dim": 256}, "value_dim 512 and one key-value head, got 256 and 1"),
-        ({}, {"arch": "sm_80"}, "attend_tokens is only among the sm100 and sm90 kernels, not port"),
+        (
+            {},
+            {"arch": "sm_80"},
+            "attend_tokens is only among the sm100 and sm90 kernels, not portable",
+        ),
         ({}, {"arch": "sm_100"}, "token_slopes is only among the sm90 kernels, not sm100"),
         ({}, {"config": {"deterministic_backward": True}}, "cannot honour deterministic_backward"),
     ],
