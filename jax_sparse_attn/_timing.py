@@ -1,5 +1,6 @@
 """Time functions against each other, for the self-check and the benchmarks."""
 
+import random
 import statistics
 import time
 from collections.abc import Callable, Iterable, Mapping
@@ -21,15 +22,14 @@ def _seconds_per_call(function: Callable[[], Any], calls: int) -> float:
 def median_seconds(
     functions: Mapping[str, Callable[[], Any]], rounds: Iterable[Any]
 ) -> dict[str, float]:
-    """Take turns, one sample each a round, because a GPU's clock drops as it heats up."""
+    """One sample each a round, in changing order: a GPU's clock depends on what it has just run."""
     calls = {}
     for name, function in functions.items():
         _seconds_per_call(function, 1)  # compiles
         calls[name] = min(200, max(1, round(SAMPLE_SECONDS / _seconds_per_call(function, 1))))
     samples: dict[str, list[float]] = {name: [] for name in functions}
-    order = list(functions)
+    rng = random.Random(0)
     for _ in rounds:
-        for name in order:
+        for name in rng.sample(list(functions), len(functions)):
             samples[name].append(_seconds_per_call(functions[name], calls[name]))
-        order.append(order.pop(0))
     return {name: statistics.median(times) for name, times in samples.items()}
