@@ -57,6 +57,7 @@ CASES = {
     "heads128": partial(attention, 128),
     "heads64": partial(attention, 64),
     "backward128": partial(attention, 128, backward=True),
+    "backward128-long": partial(attention, 128, backward=True, shape=(1, 4096, 131072)),
     "top512": partial(attention, 64, 512, 512),
     "top1024": partial(attention, 128, 1024, 512),
     "top128": partial(attention, 64, 128, 512),

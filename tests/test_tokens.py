@@ -9,6 +9,7 @@ import pytest
 
 import jax_sparse_attn as jsa
 from backends import BACKENDS, EMULATED
+from jax_sparse_attn._cuda.token_sparse import _sorted_lists
 from jax_sparse_attn._kernels.catalog import PORTABLE, SM90, matching
 from lowering import cuda_text, on_gpu
 from oracle import assert_bit_equal
@@ -32,6 +33,7 @@ CASES = {
     "masked first chunks": {"indices": [-1] * 128 + [5, 7, 5, 299]},
     "empty lists": {"indices": [-1] * 300},
     "more jobs than blocks": {"queries": 300, "heads": 8, "top_k": 40, "lengths": True},
+    "sorted for dKV": {"keys": 20_000, "top_k": 330, "queries": 14, "heads": 8, "lengths": True},
     "negative scale": {"scale": -0.05},
     "no scale": {"scale": 0.0},
     **{f"no {name}": {name: 0} for name in ("batch", "queries", "keys", "top_k")},
@@ -126,6 +128,24 @@ def test_vmap_of_grad_with_shared_keys(backend):
         got = jax.vmap(gradient, (0, None))(queries, case.key_value)
         for i, query in enumerate(queries):
             assert_close_gradients([x[i] for x in got], gradient(query, case.key_value))
+
+
+def test_sorting_keeps_the_tokens_that_count():
+    case = make_token_case(batch=2, queries=20, heads=1, lengths=True)
+    lengths = np.int32(case.options["top_k_lengths"]).clip(0, 70)
+    lists = np.asarray(_sorted_lists({"token_indices": case.indices, "top_k_lengths": lengths}))
+    for (_, got), (_, want) in zip(
+        dataclasses.replace(case, indices=lists).lists(), case.lists(), strict=True
+    ):
+        np.testing.assert_array_equal(got, np.sort(want))
+
+
+@pytest.mark.parametrize(("keys", "sorts"), [(17_000, False), (18_000, True), (2**24, True)])
+def test_gradients_sort_lists_only_where_l2_needs_it(keys, sorts):
+    attend, lists = on_gpu(jsa.token_sparse_attention), np.zeros((5, 1, 512), np.int32)
+    floats = [jax.ShapeDtypeStruct(x, jnp.bfloat16) for x in ((5, 8, 576), (keys, 1, 576))]
+    text = cuda_text(jax.grad(lambda *floats: attend(*floats, lists).sum()), *floats)
+    assert ("stablehlo.sort" in text) == sorts
 
 
 def test_which_results_are_returned():

@@ -40,6 +40,8 @@ ENOUGH_JOBS = 132  # one for each SM of a large GPU
 LEAST_CHUNKS = 4  # in a split
 MAX_SPLITS = 16
 MAX_PASS_TOKENS = 1 << 16
+L2_SUM_BYTES = 13 << 20  # of float32 dKV in use at a time, which then stays in L2
+LEAST_SPLIT_ENTRIES = 128  # for dKV; each split reads Q and dO again
 
 
 def _describe(arrays: Arrays, value_dim: int, scale: float) -> dict[str, Any]:
@@ -107,6 +109,22 @@ def attend(arrays: Arrays, config: Config, *, value_dim: int, scale: float) -> l
     return [*combine(arrays | {"outputs": outputs, "residuals": residuals}, config), largest.max(0)]
 
 
+def _key_splits(values: dict[str, Any], channels: int) -> dict[str, int]:
+    """Cut sorted lists so that L2 holds the sums that all queries' splits add to at a time."""
+    wanted = ceil_div(4 * channels * values["keys"], L2_SUM_BYTES)
+    entries = max(LEAST_SPLIT_ENTRIES, 64 * ceil_div(values["padded_top_k"], 64 * wanted))
+    return dict(splits=ceil_div(values["padded_top_k"], entries), split_entries=entries)
+
+
+def _sorted_lists(arrays: Arrays) -> jax.Array:
+    """Negative entries, and those past a list's length, go last."""
+    lists = arrays["token_indices"]
+    lengths = arrays["top_k_lengths"].reshape(*lists.shape[:-1], 1)
+    inside = jax.lax.broadcasted_iota(jnp.int32, lists.shape, lists.ndim - 1) < lengths
+    keys = jnp.where(inside, lists, -1).astype(jnp.uint32)
+    return jnp.sort(keys, stable=False).astype(jnp.int32)
+
+
 def gradients(arrays: Arrays, config: Config, *, value_dim: int, scale: float) -> Arrays:
     target, query = find_target(config), arrays["query"]
     values = _describe(arrays, value_dim, scale)
@@ -136,6 +154,10 @@ def gradients(arrays: Arrays, config: Config, *, value_dim: int, scale: float) -
     offsets = lay_out(**{name: pass_tokens * size for name, size in sizes.items()})
     results = {f"d_{name}": jax.ShapeDtypeStruct(shape, dtype) for name, shape in shapes.items()}
     results |= {"key_sums": scratch(sum_bytes), "workspace": scratch(offsets["end"])}
+    key_splits = _key_splits(values, slice_channels(head_dim))
+    key_jobs = key_splits["splits"] * head_dim // slice_channels(head_dim)  # for each token
+    if key_splits["splits"] > 1:
+        arrays = arrays | {"token_indices": _sorted_lists(arrays)}
     program = Program(_operands(arrays, "output", "lse", "d_output", "d_lse"), results)
     places = program.places
     values |= places | {name: places["workspace"].plus(at) for name, at in offsets.items()}
@@ -148,7 +170,7 @@ def gradients(arrays: Arrays, config: Config, *, value_dim: int, scale: float) -
         program.launch_threads(prepare, 8 * count * heads, values)
         program.launch(slopes, count * values["head_groups"], values)
         program.launch(queries, count * values["head_groups"], values)
-        program.launch(keys, count * head_dim // slice_channels(head_dim), values)
+        program.launch(keys, count * key_jobs, values | key_splits)
     values |= dict(batch=batch, head_dim=head_dim, places=places["workspace"])
     Rounding(program, target, dtype).keys(values, "key_sums", "d_key_value", 1.0)
     outputs = program.call()

@@ -1,8 +1,9 @@
 """The third backward kernel: add dS.T @ Q + P.T @ dO to the float32 sums of the listed tokens.
 
 Those additions bound it, and run three times as fast within L2. So the grid takes one slice of the
-channels for all queries, then the next slice. A block of one warpgroup holds a query's slice of Q
-and dO, and walks its list 64 entries at a time, with all heads summed before they are added.
+channels and one split of the lists for all queries, and then the next. Lists that are split come
+sorted, so a split covers about the same keys for every query. A block of one warpgroup holds a
+query's slice of Q and dO, and walks 64 entries at a time, summing over all heads before it adds.
 """
 
 import cutlass
@@ -33,21 +34,23 @@ class Kernel(TokenKernel):
     def run(self, p: Tokens) -> None:
         tiles = startup.allocate_bytes(self.shared_bytes, 1024)
         part, slot = ptx.divide(cute.arch.block_idx()[0], p.slots)
-        job, first_channel = Job(p.first_slot + slot, Int32(0), Int32(0)), part * self.channels
-        length = cute.arch.make_warp_uniform(p.top_k_lengths[job.token])
+        part, split = ptx.divide(part, p.splits)
+        job, first_channel = Job(p.first_slot + slot, split, Int32(0)), part * self.channels
+        begin, length = split * p.split_entries, p.top_k_lengths[job.token]
+        end = cute.arch.make_warp_uniform(cutlass.min(length, begin + p.split_entries))
         for group in cutlass.range(p.head_groups, unroll=1):
             heads = job._replace(first_head=HEADS * group)
             self.copy_slices(p, heads, first_channel, tiles + group * self.tile_bytes)
         cute.arch.cp_async_commit_group()
-        first_entry = 16 * startup.warp_number()
-        slopes = self.read_slopes(p, slot, Int32(0), first_entry)
+        offset = 16 * startup.warp_number()
+        slopes = self.read_slopes(p, slot, Int32(0), begin + offset, end)
         cute.arch.cp_async_wait_group(0)
         ptx.fence_async_proxy()
         cute.arch.sync_threads()
 
-        for entry in cutlass.range(first_entry, length + first_entry, ENTRIES, unroll=1):
+        for entry in cutlass.range(begin + offset, end + offset, ENTRIES, unroll=1):
             row = entry + (cute.arch.lane_idx() >> 2)
-            tokens = [job.entry(p, row + 8 * half, length) for half in fragments.HALVES]
+            tokens = [job.entry(p, row + 8 * half, end) for half in fragments.HALVES]
             sums = fragments.zeros(self.channels)
             for group in cutlass.range(p.head_groups, unroll=1):
                 tile = swizzled_tile(
@@ -57,7 +60,7 @@ class Kernel(TokenKernel):
                 wgmma.wait()
                 more = group + 1 < p.head_groups
                 following = ptx.select(more, group + 1, 0), ptx.select(more, entry, entry + ENTRIES)
-                slopes = self.read_slopes(p, slot, *following)
+                slopes = self.read_slopes(p, slot, *following, end)
             first_key = job.batch(p) * p.keys
             rows = [ptx.select(Uint32(x) < Uint32(p.keys), first_key + x, -1) for x in tokens]
             items.add_rows(p.key_sums, sums, rows, self.head_dim, first_channel, "vectors")
@@ -78,14 +81,15 @@ class Kernel(TokenKernel):
                         array + 2 * channel + 16 * chunk, source, width, target, 0, 1
                     )
 
-    def read_slopes(self, p: Tokens, slot: Int32, group: Int32, entry: Int32) -> list[Int32]:
-        """Entries past the list's length hold anything; their rows are not added."""
+    def read_slopes(
+        self, p: Tokens, slot: Int32, group: Int32, entry: Int32, end: Int32
+    ) -> list[Int32]:
+        """Entries from `end` on hold anything; their rows are not added."""
         source = token_feed.slopes_address(p, slot * p.head_groups + group, entry)
         later = token_feed.slopes_address(p, slot * p.head_groups + group, entry + ENTRIES)
-        ptx.prefetch_if(entry + ENTRIES < p.padded_top_k, later + 112 * ptx.fresh("laneid"))
-        inside = entry < p.padded_top_k
+        ptx.prefetch_if(entry + ENTRIES < end, later + 112 * ptx.fresh("laneid"))
         return [
             w
             for i in range(8)
-            for w in ptx.load_words_if(inside, source + i * MATRIX_BYTES, 4, ".cs")
+            for w in ptx.load_words_if(entry < end, source + i * MATRIX_BYTES, 4, ".cs")
         ]
