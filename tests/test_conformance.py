@@ -111,11 +111,14 @@ def test_scales(backend, scale):
     assert_right(backend.run(case), case)
 
 
-def test_logits_that_keep_growing(backend):
-    """Each block raises the running maximum, some by a little and some by a lot."""
+@pytest.mark.parametrize(
+    "logits", [[-90, -88, -60, -56, -50, 0, 3, 7], [-400, -398, -200, -196, -9, -8, 120, 124]]
+)
+def test_logits_that_keep_growing(backend, logits):
+    """Each block raises the running maximum: by a little, by a lot, or by enough to overflow."""
     case = make_case(indices=np.arange(8), keys=1024, group=16, filler=None)
     query, key = case.query.copy(), case.key.copy()
-    query[..., 0], key[..., 0] = 8, np.repeat([-90, -88, -60, -56, -50, 0, 3, 7], 128)[:, None]
+    query[..., 0], key[..., 0] = 8, np.repeat(logits, 128)[:, None]
     case = case.replace(query=query, key=key)
     assert_right(backend.run(case), case)
 

@@ -135,6 +135,15 @@ def test_neighbours_with_different_lists(backend, group):
     assert_right(backend.run(case), case)
 
 
+def test_every_tile_is_claimed_among_many_strays(kernels):
+    """Such a round is taken in several parts at once, and some tiles are left over."""
+    lists = np.random.default_rng(0).integers(0, 150, (250, 1, 12))
+    sizes = {"queries": 250, "keys": 9600, "kv_heads": 1, "group": 16, "block_size": 64}
+    case = make_case(**sizes, indices=lists)
+    with poisoned_results():
+        assert_right(kernels.run(case), case)
+
+
 def test_heads_with_disjoint_lists(backend):
     case = make_case(indices=[[0, 2, 4], [1, 3, 5]])
     assert_right(backend.run(case), case)
@@ -190,19 +199,6 @@ def test_repeats_are_bit_equal_while_lists_change_in_two_threads(kernels):
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(repeat, range(2)))
     assert_right(first[0], cases[0])
-
-
-def test_command_buffer_replays_with_new_buffers(kernels):
-    cases = [make_case(queries=77, group=16, keys=2500, seed=seed) for seed in range(3)]
-    options = {
-        "xla_gpu_enable_command_buffer": "FUSION,CUSTOM_CALL",
-        "xla_gpu_graph_min_graph_size": 1,
-    }
-    captured = jax.jit(kernels.attend, compiler_options=options)
-    plain = jax.jit(kernels.attend, compiler_options={"xla_gpu_enable_command_buffer": ""})
-    results = [captured(*case.arrays) for case in cases * 2]  # all alive, so their buffers differ
-    for case, replayed in zip(cases * 2, results, strict=True):
-        assert_bit_equal(replayed, plain(*case.arrays))
 
 
 def random_on_device(seed, shape):

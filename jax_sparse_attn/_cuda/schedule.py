@@ -161,7 +161,9 @@ def _segment_tiles(problem: Problem) -> int:
     key_bytes = 4 * problem.keys * problem.head_dim
     if key_bytes > SEGMENT_QUERY_BYTES * problem.top_k:
         return problem.queries
-    return ceil_div(SEGMENT_QUERY_BYTES // token_bytes, problem.tile_tokens)
+    # Where the keys are no larger than that, reading them twice as often is the lesser cost.
+    query_bytes = SEGMENT_QUERY_BYTES // (1 if key_bytes > SEGMENT_QUERY_BYTES else 2)
+    return ceil_div(query_bytes // token_bytes, problem.tile_tokens)
 
 
 def make_schedule(problem: Problem, budget: int) -> Schedule:

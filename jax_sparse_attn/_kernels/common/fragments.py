@@ -111,8 +111,11 @@ def raise_peaks(rows: Any, candidates: Sequence[Float32]) -> None:
 
 
 @cute.jit
-def _follow_peaks(rows: Any, own: Sequence[Float32]) -> None:
+def _follow_peaks(
+    rows: Any, scores: cute.Tensor, wanted: Sequence[Any], scale_log2: Float32
+) -> None:
     """Peaks rarely move, and until one does a quad need not agree on its candidates."""
+    own = [own_peak(scores, half, scale_log2, wanted[half]) for half in HALVES]
     if _any_outgrows(own, rows.peak):
         raise_peaks(rows, [quad_max(candidate) for candidate in own])
 
@@ -126,14 +129,17 @@ def hide_columns(scores: cute.Tensor, limits: Sequence[Int32], holes: Int32, fil
             scores[i] = ptx.select(i // 4 * 8 + i % 2 < end, scores[i], filler)
 
 
-def weigh_scores(
-    rows: Any, scores: cute.Tensor, wanted: Sequence[Any], scale_log2: Float32
-) -> None:
-    """One step of the online softmax: turn masked scores into weights, in place."""
-    _follow_peaks(rows, [own_peak(scores, half, scale_log2, wanted[half]) for half in HALVES])
+def _weigh(rows: Any, scores: cute.Tensor, wanted: Sequence[Any], scale_log2: Float32) -> None:
     biases = [ptx.select(wanted[half], -rows.peak[half], -ptx.INF) for half in HALVES]
     for half, total in enumerate(exponentiate(scores, scale_log2, biases)):
         rows.total[half] += total
+
+
+def weigh_scores(rows: Any, scores: cute.Tensor, scale_log2: Float32) -> None:
+    """One step of the online softmax: turn masked scores into weights, in place."""
+    wanted = [Boolean(True)] * 2
+    _follow_peaks(rows, scores, wanted, scale_log2)
+    _weigh(rows, scores, wanted, scale_log2)
 
 
 @cute.jit
@@ -149,7 +155,11 @@ def softmax_step(
     cut = [wanted[half] & (limits[half] < 2 * cute.size(scores)) for half in HALVES]
     if cute.arch.vote_any_sync(cut[0] | cut[1] | (holes != 0)):
         hide_columns(scores, limits, holes, -ptx.INF)
-    weigh_scores(rows, scores, wanted, scale_log2)
+    bounds = [softmax.upper_bound(row_values(scores, half)) * scale_log2 for half in HALVES]
+    doubts = [wanted[half] & softmax.may_outgrow(bounds[half], rows.peak[half]) for half in HALVES]
+    if cute.arch.vote_any_sync(doubts[0] | doubts[1]):
+        _follow_peaks(rows, scores, wanted, scale_log2)
+    _weigh(rows, scores, wanted, scale_log2)
 
 
 def normalizer(peak: Float32, total: Float32) -> tuple[Float32, Float32]:

@@ -5,13 +5,8 @@ from typing import Any
 
 from cutlass import Int32, Int64, cute
 
-from . import ptx
+from . import mma, ptx
 from .pages import PIECE, Chunk, locate
-
-
-def padded_row_bytes(head_dim: int) -> int:
-    """With 16 bytes more than a row holds, the eight rows of an ldmatrix meet every bank."""
-    return 2 * head_dim + 16
 
 
 def gather_rows(
@@ -37,19 +32,17 @@ def gather_rows(
 
 
 def gather_strip(array: Int64, sources: Int32, head_dim: int, tile: Int32) -> None:
-    """Start copying 16 rows to a padded tile, as one group of copies."""
-    size = padded_row_bytes(head_dim)
-    gather_rows([array], sources, 16, head_dim, lambda row, chunk: tile + row * size + 16 * chunk)
+    """Start copying 16 rows to an `mma.Tile`, as one group of copies."""
+    gather_rows([array], sources, 16, head_dim, lambda *at: tile + mma.place(head_dim)(*at))
     cute.arch.cp_async_commit_group()
 
 
 def read_strip(head_dim: int, tile: Int32) -> list[Int32]:
     """Wait for `gather_strip`, and move its rows to registers as an A operand."""
-    lane = cute.arch.lane_idx()
-    first = tile + (lane & 15) * padded_row_bytes(head_dim) + (lane >> 4) * 16
+    strip = mma.Tile(tile, head_dim, None)
     cute.arch.cp_async_wait_group(0)
     cute.arch.sync_warp()
-    words = [word for k in range(head_dim // 16) for word in ptx.load_matrices(first + 32 * k)]
+    words = [word for k in range(0, head_dim, 16) for word in strip.at(0, k).down()]
     cute.arch.sync_warp()
     return words
 
@@ -76,8 +69,3 @@ def copy_block(
             ptx.copy_async_if(thread_row < piece.count - i, target, source)
             source = ptx.step_address(source, p.kv_heads, stride * 2 * head_dim)
     cute.arch.cp_async_commit_group()
-
-
-def padded(head_dim: int) -> Callable[[Int32, Int32], Int32]:
-    """The offset of a row's 16-byte chunk in a padded tile."""
-    return lambda row, chunk: row * padded_row_bytes(head_dim) + 16 * chunk

@@ -35,12 +35,12 @@ class IndexLossKernel(ptx.Static):
         self.dtype, self.block_size = ptx.DTYPES[variant.dtype], variant.block_size
         self.head_dim, self.index_dim = variant.head_dim, variant.index_dim
         self.how = "vectors" if capability(variant.arch) >= 90 else "scalars"
-        self.strip_bytes = 16 * gather.padded_row_bytes(max(self.head_dim, self.index_dim))
-        self.index_keys_at = self.block_size * gather.padded_row_bytes(self.head_dim)
-        index_key_bytes = self.block_size * gather.padded_row_bytes(self.index_dim)
+        self.strip_bytes = 16 * mma.row_bytes(max(self.head_dim, self.index_dim))
+        self.index_keys_at = self.block_size * mma.row_bytes(self.head_dim)
+        index_key_bytes = self.block_size * mma.row_bytes(self.index_dim)
         self.strips_at = self.index_keys_at + index_key_bytes
         self.slopes_at = self.strips_at + WARPS * self.strip_bytes
-        self.item_at = self.slopes_at + PAIRS * gather.padded_row_bytes(CHUNK)
+        self.item_at = self.slopes_at + PAIRS * mma.row_bytes(CHUNK)
         self.shared_bytes = self.item_at + ITEM_BYTES
 
     def keys_are_ready(self) -> None:
@@ -49,8 +49,8 @@ class IndexLossKernel(ptx.Static):
     def teacher_scores(self, query: Sequence[Int32], keys: Int32) -> cute.Tensor:
         raise NotImplementedError
 
-    def padded(self, address: Int32, columns: int) -> mma.Tile:
-        return mma.Tile(address, gather.padded_row_bytes(columns), self.dtype)
+    def mma_tile(self, address: Int32, columns: int) -> mma.Tile:
+        return mma.Tile(address, columns, self.dtype)
 
     def strip(self, base: Int32, warp: Int32 | int) -> Int32:
         return base + self.strips_at + warp * self.strip_bytes
@@ -75,7 +75,7 @@ class IndexLossKernel(ptx.Static):
         gather.copy_block(
             p, p.key, chunk, (size, self.head_dim), self.threads, self.place_key, base
         )
-        place, tile = gather.padded(self.index_dim), base + self.index_keys_at
+        place, tile = mma.place(self.index_dim), base + self.index_keys_at
         gather.copy_block(p, p.index_key, chunk, (size, self.index_dim), self.threads, place, tile)
         cute.arch.cp_async_wait_group(0)
         self.keys_are_ready()
@@ -90,7 +90,7 @@ class IndexLossKernel(ptx.Static):
         teacher = self.teach(p, base, self.strip(base, warp), pair.query, rows)
         logits = fragments.zeros(self.block_size)
         query = gather.read_strip(self.index_dim, self.strip(base, warp))
-        mma.add_transposed(logits, query, self.padded(base + self.index_keys_at, self.index_dim))
+        mma.add_transposed(logits, query, self.mma_tile(base + self.index_keys_at, self.index_dim))
         self.normalize(p, teacher, logits, rows)
         if p.backward != 0:
             self.add_gradients(p, base, warp, item, self.slopes(p, teacher, logits, rows), rows)
@@ -158,8 +158,8 @@ class IndexLossKernel(ptx.Static):
     def add_gradients(
         self, p: Any, base: Int32, warp: Int32, item: Item, slopes: list[Int32], rows: list[Row]
     ) -> None:
-        sums, stored = fragments.zeros(self.index_dim), self.padded(base + self.slopes_at, CHUNK)
-        mma.add_product(sums, slopes, self.padded(base + self.index_keys_at, self.index_dim))
+        sums, stored = fragments.zeros(self.index_dim), self.mma_tile(base + self.slopes_at, CHUNK)
+        mma.add_product(sums, slopes, self.mma_tile(base + self.index_keys_at, self.index_dim))
         items.add_rows(p.query_sums, sums, [row.sums for row in rows], self.index_dim, 0, self.how)
         for first in range(0, self.block_size, CHUNK):
             stored.at(16 * warp).store(slopes[first // 4 : (first + CHUNK) // 4])
@@ -168,7 +168,7 @@ class IndexLossKernel(ptx.Static):
             for other in range(WARPS):
                 transposed = stored.at(16 * other, 16 * warp).across(transposed=True)
                 mma.add_product(
-                    sums, transposed, self.padded(self.strip(base, other), self.index_dim)
+                    sums, transposed, self.mma_tile(self.strip(base, other), self.index_dim)
                 )
             cute.arch.sync_threads()
             targets = items.key_rows(item, first + 16 * warp)

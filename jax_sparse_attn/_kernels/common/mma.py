@@ -3,7 +3,7 @@
 The left operand is in registers, four for each 16 columns. The right one is in shared memory.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from cutlass import Float32, Int32, cute
@@ -11,33 +11,55 @@ from cutlass import Float32, Int32, cute
 from . import ptx
 
 
+def row_bytes(columns: int) -> int:
+    """Rows of whole 128-byte lines are swizzled, and narrower ones padded, to meet every bank.
+
+    Padding the former would split each line that cp.async asks of L2 in two.
+    """
+    return 2 * columns + (16 if columns % 64 else 0)
+
+
+def place(columns: int) -> Callable[[Int32, Int32], Int32]:
+    """The offset of a row's 16-byte vector in a tile."""
+    return lambda row, vector: Tile(Int32(0), columns, None).element(row, 8 * vector)
+
+
 class Tile(NamedTuple):
     """Rows of 16-bit values in shared memory."""
 
-    address: Int32
-    row_bytes: int
+    address: Int32  # of a row's start
+    columns: int
     dtype: Any
+    first_column: Int32 | int = 0
 
     def at(self, row: Int32 | int, column: Int32 | int = 0) -> "Tile":
-        return self._replace(address=self.address + row * self.row_bytes + 2 * column)
+        """The part from a multiple of 8 rows and of 16 columns on."""
+        address = self.address + row * row_bytes(self.columns)
+        return self._replace(address=address, first_column=self.first_column + column)
+
+    def element(self, row: Int32, column: Int32) -> Int32:
+        """An address. The column is less than 16, unless the tile begins at column 0."""
+        start, first = self.address + row * row_bytes(self.columns), 2 * self.first_column
+        if self.columns % 64:
+            return start + 2 * column + first
+        return start + (2 * column ^ 16 * (row & 7) ^ first & 127) + (first & -128)
 
     def down(self, transposed: bool = False) -> list[Int32]:
         """The four 8 x 8 matrices of the 16 x 16 corner, column by column."""
         lane = cute.arch.lane_idx()
-        return ptx.load_matrices(self.at(lane & 15, (lane >> 4) * 8).address, transposed)
+        return ptx.load_matrices(self.element(lane & 15, (lane >> 4) * 8), transposed)
 
     def across(self, transposed: bool = False) -> list[Int32]:
         """The same, row by row."""
         lane = cute.arch.lane_idx()
-        corner = self.at((lane & 7) + (lane >> 4) * 8, lane & 8)
-        return ptx.load_matrices(corner.address, transposed)
+        return ptx.load_matrices(self.element((lane & 7) + (lane >> 4) * 8, lane & 8), transposed)
 
     def store(self, words: Sequence[Int32]) -> None:
         """Write a left operand."""
-        lane = cute.arch.lane_idx()
-        mine = self.at(lane >> 2, 2 * (lane & 3))
+        row, pair = ptx.divide(cute.arch.lane_idx(), 4)
         for i, word in enumerate(words):
-            ptx.store_shared(mine.at(i % 2 * 8, i // 2 * 8).address, [word])
+            corner = self.at(i % 2 * 8, i // 4 * 16)
+            ptx.store_shared(corner.element(row, (i & 2) * 4 + 2 * pair), [word])
 
 
 def multiply(

@@ -89,15 +89,6 @@ def _find_partial(p: Any, slot: Int32, entry: Int32, count: Int32) -> Int32:
     return ptx.load_if(entry < count, ptx.address_of(p.strays, slot * p.top_k + entry), Int32(0))
 
 
-def _prefetch(p: Any, slot: Int32, first: Int32, count: Int32, offset: Int32, size: int) -> None:
-    """A quad asks L2 for one row's share of four strays, from `first` on."""
-    entry = first + (ptx.fresh("laneid") & 3)
-    row = Int64(_find_partial(p, slot, entry, count) + offset)
-    for line in range(0, size, 128):
-        ptx.prefetch_if(entry < count, p.partials + row * size + line)
-    ptx.prefetch_if(entry < count, p.partial_lse + row * 4)
-
-
 @cute.jit
 def _merge_all(
     p: Any,
@@ -110,10 +101,6 @@ def _merge_all(
     batch = const_expr(32 // dtype.width)  # as many as fit the registers that scores have freed
     most = cute.arch.warp_redux_sync(cutlass.max(counts[0], counts[1]), "max")
     for first in cutlass.range(0, most, batch, unroll=1):
-        if first & 3 == 0:
-            for h in range_constexpr(2):
-                size = _row_bytes(rows.sums, dtype)
-                _prefetch(p, slots[h], first + batch, counts[h], offsets[h], size)
         entries = [first + i for i in range(batch)]
         sources = [
             [

@@ -104,11 +104,6 @@ def load(address: Int64, kind: type = Int32, width: str = "b32") -> Any:
     return asm(f"ld.global.nc.{width} $0, [$1];", address, outputs=[kind], pure=True)[0]
 
 
-def load_words(address: Int64, count: int, hint: str = "") -> list[Int32]:
-    text = f"ld.global.nc{hint}{_vector(count)}.b32 {operands(0, count)}, [${count}];"
-    return asm(text, address, outputs=[Int32] * count)
-
-
 def load_if(condition: Any, address: Int64, default: Any, kind: str = "b32") -> Any:
     """Read up to 32 bits, or give `default` without touching memory."""
     read = f"mov.b32 $0, $3; @p ld.global.{kind} $0, [$2];"
@@ -125,8 +120,8 @@ def load_words_if(condition: Any, address: Int64, count: int = 4, hint: str = ""
 
 
 def stream_in_if(condition: Any, address: Int64) -> list[Int32]:
-    """Read 16 bytes that will not be needed again, or give zeros without touching memory."""
-    return load_words_if(condition, address, hint=".cs")
+    """Read 16 bytes once, which this kernel does not write; or give zeros without reading."""
+    return load_words_if(condition, address, hint=".nc.L1::no_allocate")
 
 
 def store_if(condition: Any, address: Int64, words: Sequence[Any], hint: str = "") -> None:

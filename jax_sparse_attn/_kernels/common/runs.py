@@ -7,6 +7,7 @@ from cutlass import Constexpr, Int32, Int64, const_expr, cute, range_constexpr
 
 from ..signatures.forward import ROUND_WORDS, AttendTiles, Tiling
 from . import ptx
+from .pages import Chunk
 from .pipeline import (
     SWIZZLE_CHANNELS,
     Ring,
@@ -19,7 +20,7 @@ from .swizzled import SwizzledTiles
 from .tiles import Run, locate_tile, read_run
 
 RUN_SLOTS = 4
-BLOCK_RING_BYTES = 160 * 1024  # two and a half steps of the largest blocks
+STREAMS = 8  # the parts of a round that `_shuffled` takes in turn
 
 
 class Feed(NamedTuple):
@@ -61,9 +62,9 @@ class Feed(NamedTuple):
 class FeedLayout:
     """A feed's shared memory."""
 
-    def __init__(self, tiling: Tiling, tiles: SwizzledTiles) -> None:
+    def __init__(self, tiling: Tiling, tiles: SwizzledTiles, ring_bytes: int) -> None:
         self.tiling, self.query_bytes = tiling, tiling.crews * tiles.query_bytes
-        self.slots = slots = min(8, BLOCK_RING_BYTES // tiles.block_bytes)
+        self.slots = slots = min(8, ring_bytes // tiles.block_bytes)
         tile_bytes = self.query_bytes + slots * tiles.block_bytes
 
         @cute.struct
@@ -99,6 +100,19 @@ def _claim_tile(p: AttendTiles) -> Int32:
     return claimed
 
 
+def _shuffled(p: AttendTiles, index: Int32, crews: int) -> Int32:
+    """In a round with many strays, claims go to several parts of it in turn.
+
+    A sequence's early tiles are bound by their steps and its late ones by reading partial results,
+    so they do best side by side.
+    """
+    first = p.this_round[0]
+    tiles, slabs = (p.this_round[ROUND_WORDS + i] - p.this_round[i] for i in range(2))
+    (place, stream), length = ptx.divide(index - first, STREAMS), ptx.divide(tiles, STREAMS)[0]
+    shuffle = (ptx.divide(slabs, 4 * crews)[0] > tiles) & (place < length)
+    return ptx.select(shuffle, first + stream * length + place, index)
+
+
 @cute.jit
 def _announce(feed: Feed, turn: Int32, run: Run) -> None:
     feed.run_ring.wait_empty(turn)
@@ -112,9 +126,22 @@ def _first_step(p: AttendTiles, feed: Feed, run: Run) -> Int32:
     return (run.first_slot + run.begin) * p.top_k * feed.steps.shape[0]
 
 
+def _load_tile(
+    feed: Feed, turn: Int32, tensor_map: Int64, parts: tuple[Chunk, Int32], tiles: SwizzledTiles
+) -> None:
+    tile = feed.blocks + feed.block_ring.slot(turn) * tiles.block_bytes
+    load_block([tensor_map], *parts, tiles.block_shape, [tile], feed.block_ring.full(turn))
+
+
+def _step_keys(p: AttendTiles, feed: Feed, run: Run, step: Int32, block_size: int) -> Chunk:
+    address = ptx.address_of(p.steps, _first_step(p, feed, run) + step * feed.steps.shape[0])
+    block, extent = map(cute.arch.make_warp_uniform, ptx.load_words_if(True, address, 2))
+    return run.step_keys(block, extent, block_size)
+
+
 @cute.jit
 def _load_steps(p: AttendTiles, feed: Feed, run: Run, turn: Int32, tiles: Constexpr) -> None:
-    """Lane i copies word i of each step, and fetches it one step ahead."""
+    """With their keys. Lane i copies word i of each step, and fetches it one step ahead."""
     lane, words, ring = cute.arch.lane_idx(), feed.steps.shape[0], feed.block_ring
     at = _first_step(p, feed, run) + lane
     word = ptx.load_if((lane < words) & (run.steps > 0), ptx.address_of(p.steps, at), Int32(0))
@@ -124,19 +151,26 @@ def _load_steps(p: AttendTiles, feed: Feed, run: Run, turn: Int32, tiles: Conste
         following = ptx.load_if(more, ptx.address_of(p.steps, at), Int32(0))
         block, extent = [cute.arch.shuffle_sync(word, i) for i in (0, 1)]
         parts = locate_parts(p, run.step_keys(block, extent, tiles.block_size), tiles.block_size)
-        for i in range_constexpr(2):
-            ring.wait_empty(turn + i)
-            if const_expr(i == 0):
-                if lane < words:
-                    feed.steps[lane, ring.slot(turn)] = word
-            if const_expr(tiles.format is None):
-                full = ring.full(turn + i)
-                tile = feed.blocks + ring.slot(turn + i) * tiles.block_bytes
-                load_block([(p.key_map, p.value_map)[i]], *parts, tiles.block_shape, [tile], full)
-            else:
-                ring.publish(turn + i)
+        ring.wait_empty(turn)
+        if lane < words:
+            feed.steps[lane, ring.slot(turn)] = word
+        if const_expr(tiles.format is None):
+            _load_tile(feed, turn, p.key_map, parts, tiles)
+        else:
+            ring.publish(turn)
+            ring.wait_empty(turn + 1)
+            ring.publish(turn + 1)
         word = following
         turn += 2
+
+
+@cute.jit
+def _load_values(p: AttendTiles, feed: Feed, run: Run, turn: Int32, tiles: Constexpr) -> None:
+    """With small pages, one warp could not issue the loads for both keys and values in time."""
+    for step in cutlass.range(run.steps, unroll=1):
+        parts = locate_parts(p, _step_keys(p, feed, run, step, tiles.block_size), tiles.block_size)
+        feed.block_ring.wait_empty(turn + 2 * step + 1)
+        _load_tile(feed, turn + 2 * step + 1, p.value_map, parts, tiles)
 
 
 @cute.jit
@@ -149,11 +183,9 @@ def _widen_steps(
     warp: Int32,
     warps: Constexpr,
 ) -> None:
-    ring, words = feed.block_ring, feed.steps.shape[0]
+    ring = feed.block_ring
     for step in cutlass.range(run.steps, unroll=1):
-        address = ptx.address_of(p.steps, _first_step(p, feed, run) + step * words)
-        block, extent = map(cute.arch.make_warp_uniform, ptx.load_words_if(True, address, 2))
-        chunk = run.step_keys(block, extent, tiles.block_size)
+        chunk = _step_keys(p, feed, run, step, tiles.block_size)
         for i in range_constexpr(2):
             ring.wait_empty(turn + i)
             tile = feed.blocks + ring.slot(turn + i) * tiles.block_bytes
@@ -169,7 +201,7 @@ def produce_runs(p: AttendTiles, feed: Feed, crews: Constexpr, tiles: Constexpr)
     index = p.this_round[0] + cute.arch.block_idx()[0]
     while index < p.this_round[ROUND_WORDS]:
         claimed = _claim_tile(p)
-        tile, begin = locate_tile(p, index, crews), Int32(0)
+        tile, begin = locate_tile(p, _shuffled(p, index, crews), crews), Int32(0)
         while begin < tile.tokens:
             run = read_run(p, tile, begin)
             _announce(feed, run_turn, run)
@@ -183,7 +215,7 @@ def produce_runs(p: AttendTiles, feed: Feed, crews: Constexpr, tiles: Constexpr)
 
 @cute.jit
 def load_queries(p: AttendTiles, feed: Feed, crews: list[Int32], tiles: Constexpr) -> None:
-    """One warp's whole life: load these crews' queries for each run, and widen quantized blocks."""
+    """One warp's whole life: these crews' queries for each run, then values or widened blocks."""
     turn, block_turn = Int32(0), Int32(0)
     while feed.await_steps(turn) >= 0:
         run = Run(*map(cute.arch.make_warp_uniform, feed.read_run(turn)))
@@ -195,7 +227,9 @@ def load_queries(p: AttendTiles, feed: Feed, crews: list[Int32], tiles: Constexp
         if const_expr(tiles.format is not None):
             warps = feed.query_barriers.shape[1] // len(crews)
             _widen_steps(p, feed, run, block_turn, tiles, crews[0], warps)
-            block_turn += 2 * run.steps
+        elif crews[0] == 0:
+            _load_values(p, feed, run, block_turn, tiles)
+        block_turn += 2 * run.steps
         turn += 1
 
 

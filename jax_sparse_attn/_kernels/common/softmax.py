@@ -7,7 +7,8 @@ is passed on.
 
 from collections.abc import Sequence
 
-from cutlass import Boolean, Float32, cute
+import cutlass
+from cutlass import Boolean, Float32, Int32, cute
 
 from . import ptx
 
@@ -23,6 +24,23 @@ def largest(values: Sequence[Float32]) -> Float32:
     while len(chains) > 1:
         chains.append(cute.arch.fmax(chains.pop(0), chains.pop(0)))
     return chains[0]
+
+
+def upper_bound(values: Sequence[Float32]) -> Float32:
+    """The maximum, or 0 if that is larger; perhaps NaN if a value is. Half the work of `largest`.
+
+    Floats that are not negative sort like integers, and Hopper compares three of those at once.
+    """
+    text, chains = "{ .reg .s32 t; max.s32 t, $1, $2; max.s32 $0, t, $3; }", [Int32(0)] * 2
+    for i in range(0, len(values), 2):
+        pair = [value.bitcast(Int32) for value in values[i : i + 2]]
+        chains += ptx.asm(text, chains.pop(0), *pair, outputs=[Int32], pure=True)
+    return cutlass.max(*chains).bitcast(Float32)
+
+
+def may_outgrow(bound: Float32, peak: Float32) -> Boolean:
+    """True for NaN too, which says nothing about the other values."""
+    return ~(bound <= peak + SLACK)
 
 
 def candidate_peak(logit: Float32, wanted: Boolean | bool) -> Float32:

@@ -15,16 +15,16 @@ class Strip(NamedTuple):
 
     crew: Int32
     first_row: Int32  # within the crew
+    seats: Int32  # a byte for each half's token of the crew, then for its head of the group
 
-    def members(self, p: Any, lane: Int32) -> list[tuple[Int32, Int32]]:
-        """Which token of the crew, and which head of the group."""
-        row = self.first_row + (lane >> 2)
-        return [ptx.divide(row + 8 * half, p.group) for half in HALVES]
+    def _seat(self, byte: int) -> Int32:
+        """Opaque, so that the bytes are not hoisted into a register each."""
+        return ptx.asm(f"bfe.u32 $0, $1, {8 * byte}, 8;", self.seats, outputs=[Int32])[0]
 
     def _locate(self, p: Any, run: Run) -> tuple[list[Int32], list[Int32], list[Boolean]]:
         """The token in the tile, the head in the group, and whether the row is the run's."""
         tokens, heads, live = [], [], []
-        for member, head in self.members(p, ptx.fresh("laneid")):
+        for member, head in ((self._seat(half), self._seat(2 + half)) for half in HALVES):
             token = self.crew * p.crew_tokens + member
             tokens.append(token)
             heads.append(head)
@@ -36,11 +36,10 @@ class Strip(NamedTuple):
         addresses = [ptx.address_of(p.visible, run.first_query + token) for token in tokens]
         return [ptx.load_if(live[half], addresses[half], Int32(0)) for half in HALVES]
 
-    def wanted(self, p: Any, low: Int32, high: Int32) -> list[Boolean]:
+    def wanted(self, low: Int32, high: Int32) -> list[Boolean]:
         """Whether the row wants a step, given two words of the crew's mask that cover it."""
         mask = Int64(high) << 32 | Int64(low) & 0xFFFFFFFF
-        members = self.members(p, cute.arch.lane_idx())
-        return [Int32(mask >> (member & 63)) & 1 != 0 for member, _ in members]
+        return [Int32(mask >> (self.seats >> 8 * half & 63)) & 1 != 0 for half in HALVES]
 
     def merge(self, p: Any, run: Run, rows: Rows, slab_rows: int, dtype: Any) -> None:
         """Add the rows' strays."""
@@ -59,3 +58,12 @@ class Strip(NamedTuple):
         for half in HALVES:
             row = (run.first_query + tokens[half]) * query_heads + heads[half]
             fragments.store_output(p, rows, half, row, sinks[half], live[half], cache.dtype, scale)
+
+
+def make_strip(p: Any, crew: Int32, first_row: Int32) -> Strip:
+    """Call once: dividing by G in every step would cost 4% of the time."""
+    row, seats = first_row + (cute.arch.lane_idx() >> 2), Int32(0)
+    for half in HALVES:
+        member, head = ptx.divide(row + 8 * half, p.group)
+        seats |= (member | head << 16) << 8 * half
+    return Strip(crew, first_row, seats)

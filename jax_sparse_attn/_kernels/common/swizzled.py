@@ -70,8 +70,7 @@ class SwizzledTiles(Widener):
     ) -> None:
         """One of some warps does its share of filling a tile from a quantized cache."""
         place = functools.partial(chunk_offset, self.block_size)
-        batch = {3: 2, 4: 1}.get(
-            warps, 4
-        )  # where there are many such warps, they have few registers
-        self.fill(p, name, chunk, (warp, self.block_size // PIECE, warps), place, tile, batch)
+        pieces = warp, self.block_size // PIECE, warps
+        self.fetch_pieces(p, name, chunk, pieces, place, tile)
+        self.widen_pieces(p, name, pieces, place, tile)
         ptx.fence_async_proxy()

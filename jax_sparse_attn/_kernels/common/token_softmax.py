@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from cutlass import Boolean, Float32, Int32, Int64, cute
+from cutlass import Float32, Int32, Int64, cute
 
 from . import fragments, ptx, softmax
 from .fragments import HALVES, Rows
@@ -24,7 +24,7 @@ class TokenRows(NamedTuple):
         factors = fragments.accumulator(8)
         factors.fill(1.0)
         rows = Rows(factors, self.peak, self.total)
-        fragments.weigh_scores(rows, scores, [Boolean(True)] * 2, p.scale_log2)
+        fragments.weigh_scores(rows, scores, p.scale_log2)
         return [factors[2 * half] for half in HALVES]
 
     def finish(self, p: Any, job: Job, first_row: Int32) -> list[Float32]:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import cutlass
-from cutlass import BFloat16, Float32, Int32, Int64, cute
+from cutlass import BFloat16, Constexpr, Float32, Int32, Int64, cute
 
 from ..catalog import Variant, capability
 from . import ptx
@@ -17,6 +17,8 @@ from .pages import PIECE, Chunk, locate
 BITS = {None: 16, "fp8": 8, "nvfp4": 4}
 NVFP4_SHIFT = 8  # its values come out this many powers of two too small, so that none overflows
 Raw = tuple[list[Int32], Int32]  # some channels' bits, and their block scales
+Place = Callable[[Int32, Int32], Int32]  # where a row's 16-byte vector lies in shared memory
+Pieces = Sequence[Any]  # the first, the end and the step of those that a warp takes
 
 
 def permute(a: Int32, b: Int32 | int, selector: int) -> Int32:
@@ -35,6 +37,7 @@ class Widener(ptx.Static):
         assert variant.dtype and variant.head_dim
         self.dtype, self.head_dim = ptx.DTYPES[variant.dtype], variant.head_dim
         self.format, self.bits = variant.cache, BITS[variant.cache]
+        self.data_bytes = self.head_dim * self.bits // 8  # of a row in the cache
         self.has_fp8 = capability(variant.arch) >= 89
         self.mantissa, self.bias = (7, 127) if self.dtype is BFloat16 else (10, 15)
 
@@ -63,18 +66,6 @@ class Widener(ptx.Static):
 
     def _power_of_two(self, exponent: int) -> int:
         return ((exponent + self.bias) << self.mantissa) * 0x10001
-
-    def load(self, p: Any, name: str, live: Any, row: Int64, first: Int32, channels: int) -> Raw:
-        """Start reading some channels, at most 16 bytes, of a row of [rows * K, H]; or zeros."""
-        element = row * self.head_dim + first
-        offset = element >> 1 if self.bits == 4 else element * (self.bits // 8)
-        words = ptx.load_words_if(
-            live, getattr(p, name) + offset, channels * self.bits // 32, ".nc"
-        )
-        if self.format != "nvfp4":
-            return words, Int32(0)
-        address = getattr(p, f"{name}_block_scales") + (element >> 4)
-        return words, ptx.load_if(live, address, Int32(0), f"u{channels // 2}")
 
     def _from_fp8(self, word: Int32, half: int) -> Int32:
         if not self.has_fp8:
@@ -118,42 +109,66 @@ class Widener(ptx.Static):
             ]
         return words
 
-    @cute.jit
-    def fill(
-        self,
-        p: Any,
-        name: cutlass.Constexpr,
-        chunk: Chunk,
-        pieces: Sequence[Any],
-        place: cutlass.Constexpr[Callable[[Int32, Int32], Int32]],
-        tile: Int32,
-        batch: cutlass.Constexpr = 4,
-    ) -> None:
-        """A warp widens its `pieces` (first, end, step) of a chunk into shared memory.
+    def fetch_piece(self, p: Any, name: str, piece: Chunk, place: Place) -> None:
+        """A warp starts copying a piece's rows as they are. Those past its count become zeros."""
+        size, first = self.data_bytes, Int64(piece.first_key) * p.kv_heads + piece.kv_head
+        lane_key, vector = ptx.divide(ptx.fresh("laneid"), size // 16)
+        for key in (lane_key + i for i in range(0, PIECE, 512 // size)):
+            source = getattr(p, name) + (first + key * p.kv_heads) * size + 16 * vector
+            ptx.copy_async_if(key < piece.count, place(key, vector), source)
+        if self.format == "nvfp4":  # the block scales follow a row's data
+            key, count = ptx.fresh("laneid") >> 1, self.head_dim // 16
+            half = (ptx.fresh("laneid") & 1) * (count // 2)
+            source = getattr(p, f"{name}_block_scales") + (first + key * p.kv_heads) * count + half
+            ptx.copy_async_if(key < piece.count, place(key, size // 16) + half, source, count // 2)
 
-        `place` gives the offset of a row's 16 bytes in the tile. `batch` loads are in flight.
-        """
+    def read(self, row: Int32, first: Int32, channels: int, place: Place) -> Raw:
+        """Some channels, at most 16 bytes, of a row that was fetched."""
+        byte, scales = first * self.bits >> 3, Int32(0)
+        if self.format == "nvfp4":
+            text = f"ld.shared.u{max(8, channels // 2)} $0, [$1];"
+            address = place(row, self.data_bytes // 16) + (first >> 4)
+            [scales] = ptx.asm(text, address, outputs=[Int32])
+        address = place(row, byte >> 4) + (byte & 15)
+        return ptx.load_shared(address, channels * self.bits // 32), scales
+
+    @cute.jit
+    def fetch_pieces(
+        self, p: Any, name: Constexpr, chunk: Chunk, pieces: Pieces, place: Constexpr, tile: Int32
+    ) -> None:
+        """A warp starts copying its pieces of a chunk to their rows of a tile, as one group."""
         for piece in cutlass.range(pieces[0], pieces[1], pieces[2], unroll=1):
             found = locate(p, chunk.after(PIECE * piece), PIECE)
-            stride = min(PIECE, batch * 512 // self.head_dim)
-            for first in cutlass.range(0, PIECE, stride, unroll=1):
-                self._fill_rows(
-                    p, name, found.after(first), stride, place, tile, PIECE * piece + first
-                )
+            self.fetch_piece(p, name, found, _moved(place, tile, PIECE * piece))
+        cute.arch.cp_async_commit_group()
 
-    def _fill_rows(
-        self, p: Any, name: str, chunk: Chunk, count: int, place: Any, tile: Int32, first_row: Int32
+    @cute.jit
+    def widen_pieces(
+        self, p: Any, name: Constexpr, pieces: Pieces, place: Constexpr, tile: Int32
     ) -> None:
-        lane_row, vector = ptx.divide(ptx.fresh("laneid"), self.head_dim // 16)
-        rows, loaded = [lane_row + i for i in range(0, count, 512 // self.head_dim)], []
-        for row in rows:
-            source = Int64(chunk.first_key + row) * p.kv_heads + chunk.kv_head
-            loaded.append(self.load(p, name, row < chunk.count, source, 16 * vector, 16))
-        for row, raw in zip(rows, loaded, strict=True):
+        """Wait for `fetch_pieces`, and widen in place: producers have no registers to load into."""
+        sign = self.sign(p) if cutlass.const_expr(name == "key") else None
+        cute.arch.cp_async_wait_group(0)
+        cute.arch.sync_warp()
+        lane_row, vector = ptx.divide(ptx.fresh("laneid"), self.head_dim // 8)
+        for row in cutlass.range(0, 4, 256 // self.head_dim, unroll=1):
+            for piece in cutlass.range(pieces[0], pieces[1], pieces[2], unroll=1):
+                halves = [_moved(place, tile, PIECE * piece + i) for i in (0, 8)]
+                rows = [(half, row + lane_row + i) for i in (0, 4) for half in halves]
+                self._widen_rows(rows, vector, sign)
+
+    def _widen_rows(
+        self, rows: Sequence[tuple[Place, Int32]], vector: Int32, sign: Int32 | None
+    ) -> None:
+        fetched = [self.read(row, 8 * vector, 8, place) for place, row in rows]
+        cute.arch.sync_warp()
+        for (place, row), raw in zip(rows, fetched, strict=True):
             words = self.widen(raw)
-            if name == "key":
-                words = [self.multiply(word, self.sign(p)) for word in words]
-            for i in range(2):
-                ptx.store_shared(
-                    tile + place(first_row + row, 2 * vector + i), words[4 * i : 4 * i + 4]
-                )
+            words = words if sign is None else [self.multiply(word, sign) for word in words]
+            ptx.store_shared(place(row, vector), words)
+
+
+def _moved(place: Place, tile: Int32, first_row: Int32) -> Place:
+    """Addresses from a row on that is a multiple of 8, where every layout repeats."""
+    start = tile + place(first_row & -8, Int32(0))
+    return lambda row, vector: start + place(row, vector)

@@ -30,14 +30,14 @@ class Kernel(ptx.Static):
         shapes = [(self.block_size, self.head_dim)] * 2 + [(ROWS, self.head_dim)] * 2
         self.tiles, self.columns_at = [], 0
         for rows, columns in [*shapes, (self.block_size, ROWS)]:
-            self.tiles.append((self.columns_at, gather.padded_row_bytes(columns)))
-            self.columns_at += rows * gather.padded_row_bytes(columns)
+            self.tiles.append((self.columns_at, columns))
+            self.columns_at += rows * mma.row_bytes(columns)
         self.item_at = self.columns_at + ROWS * COLUMN_BYTES
         self.shared_bytes = self.item_at + ITEM_BYTES
 
     def tile(self, base: Int32, which: int) -> mma.Tile:
-        offset, row_bytes = self.tiles[which]
-        return mma.Tile(base + offset, row_bytes, self.dtype)
+        offset, columns = self.tiles[which]
+        return mma.Tile(base + offset, columns, self.dtype)
 
     @cute.jit
     def run(self, p: Any) -> None:
@@ -56,7 +56,7 @@ class Kernel(ptx.Static):
         shape = (self.block_size, self.head_dim)
         for i in range_constexpr(2):
             tile = self.tile(base, _KEY + i).address
-            place = gather.padded(self.head_dim)
+            place = mma.place(self.head_dim)
             gather.copy_block(p, (p.key, p.value)[i], chunk, shape, self.threads, place, tile)
         row = (warp & 1) * 16 + (cute.arch.lane_idx() & 15)
         self.gather(p, base, warp, items.move_to_row(p, items.read_pair(p, item, row), row))

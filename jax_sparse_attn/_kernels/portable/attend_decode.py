@@ -1,14 +1,14 @@
 """Attention for few queries, at the speed of memory. Each warp takes pieces of 16 keys on its own.
 
-Keys and values bypass shared memory (decode_operands.py), which serves only to merge the block's
-warps at the end. The next keys load during the softmax, and the next values during Q @ K.T.
-fp8 pieces are also prefetched to L2, one further ahead; that slows the other formats down.
+A warp keeps a ring of pieces in flight with cp.async. Plain loads cannot run as far ahead: the
+compiler puts them all on one scoreboard, so waiting for the oldest waits for the newest. At the
+end each ring's memory holds its warp's sums, and the block merges them.
 """
 
 from typing import Any, NamedTuple
 
 import cutlass
-from cutlass import Boolean, Float32, Int32, Int64, const_expr, cute, range_constexpr
+from cutlass import Float32, Int32, Int64, cute, range_constexpr
 
 from ..catalog import Variant
 from ..common import fragments, mma, ptx, softmax, startup
@@ -28,7 +28,7 @@ class Job(NamedTuple):
 
 
 def _this_job(p: Any) -> Job:
-    rest, split = ptx.divide(ptx.fresh("ctaid.x"), p.splits)
+    rest, split = ptx.divide(cute.arch.block_idx()[0], p.splits)
     rest, strip = ptx.divide(rest, (p.group + 15) >> 4)
     token, kv_head = ptx.divide(rest, p.kv_heads)
     return Job(*map(cute.arch.make_warp_uniform, (token, kv_head, 16 * strip, split)))
@@ -41,26 +41,27 @@ class Kernel(DecodeOperands):
     def __init__(self, variant: Variant) -> None:
         super().__init__(variant)
         self.row_bytes = 4 * self.head_dim + 16  # a warp's sums, then its peak and total
-        self.shared_bytes = WARPS * 16 * self.row_bytes
+        self.warp_bytes = 16 * self.row_bytes
+        self.stages = min(2, self.warp_bytes // self.slot_bytes)  # more is no faster
+        self.shared_bytes = WARPS * self.warp_bytes
 
     @cute.jit
     def run(self, p: Any) -> None:
-        shared = startup.allocate_bytes(self.shared_bytes, 16)
+        shared = startup.allocate_bytes(self.shared_bytes, 128)
         warp = startup.warp_number()
-        job, strip = _this_job(p), shared + warp * 16 * self.row_bytes
+        job, own = _this_job(p), shared + warp * self.warp_bytes
         p = self.rescaled(p)
         rows = fragments.empty_rows(self.head_dim)
-        query, factors = self.load_queries(p, job)
+        sink, scale = self.load_sink(p, job), self.tensor_scale(p, "value")
         stride, total = WARPS * p.splits, p.top_k << (p.block_shift - 4)
         for first in cutlass.range(WARPS * job.split + warp, total, 32 * stride, unroll=1):
-            mine = self.find_piece(p, _this_job(p), first + stride * cute.arch.lane_idx(), total)
+            mine = self.find_piece(p, job, first + stride * cute.arch.lane_idx(), total)
             waiting = cute.arch.vote_ballot_sync(mine.count > 0)
             if waiting != 0:
-                self.walk(p, query, factors, rows, mine, waiting)
-        self.share(rows, strip)
+                self.walk(p, job, rows, mine, waiting, own)
+        self.share(rows, own)
         cute.arch.sync_threads()
-        job = _this_job(p)  # again, rather than held in registers all the while
-        self.finish(p, job, shared, self.load_sink(p, job))
+        self.finish(p, job, shared, sink, scale)
 
     def load_sink(self, p: Any, job: Job) -> Float32:
         head = cutlass.min(job.first_head + (cute.arch.thread_idx()[0] >> 3), p.group - 1)
@@ -114,30 +115,27 @@ class Kernel(DecodeOperands):
             mma.multiply(rows.sums, 8 * i, weights, pair, self.dtype)
 
     @cute.jit
-    def walk(
-        self,
-        p: Any,
-        query: list[Int32],
-        factors: list[Any],
-        rows: Rows,
-        mine: Chunk,
-        waiting: Int32,
-    ) -> None:
+    def walk(self, p: Any, job: Job, rows: Rows, mine: Chunk, waiting: Int32, ring: Int32) -> None:
         """`waiting` has a bit for each lane whose piece is still to be attended."""
-        piece = self.take(mine, waiting)
-        keys, values = self.load_keys(p, piece), self.load_values(p, piece)
-        if const_expr(self.format == "fp8"):
-            self.prefetch(p, self.take(mine, waiting & waiting - 1))
+        ahead, slot = waiting, ring
+        for stage in range_constexpr(self.stages):
+            self.fetch(p, self.take(mine, ahead), ring + stage * self.slot_bytes)
+            ahead &= ahead - 1
+        query, factors = self.load_queries(p, job)  # while the first pieces are on their way
         while waiting != 0:
-            scores = self.scores(query, factors, keys, piece.count)
-            last, waiting = waiting, waiting & waiting - 1
-            piece = self.take(mine, ptx.select(waiting != 0, waiting, last))  # or the same again
-            keys = self.load_keys(p, piece)
-            if const_expr(self.format == "fp8"):
-                self.prefetch(p, self.take(mine, waiting & waiting - 1))
-            fragments.weigh_scores(rows, scores, [Boolean(True)] * 2, p.scale_log2)
+            count, following = self.take(mine, waiting).count, self.take(mine, ahead)
+            cute.arch.cp_async_wait_group(self.stages - 1)
+            cute.arch.sync_warp()
+            keys, values = self.read_keys(slot), self.read_values(slot)
+            cute.arch.sync_warp()
+            self.fetch(p, following, slot)
+            scores = self.scores(query, factors, keys, count)
+            fragments.weigh_scores(rows, scores, p.scale_log2)
             self.add_values(rows, fragments.round_weights(scores, self.dtype), values)
-            values = self.load_values(p, piece)
+            waiting, ahead, slot = waiting & waiting - 1, ahead & ahead - 1, slot + self.slot_bytes
+            slot = ptx.select(slot == ring + self.stages * self.slot_bytes, ring, slot)
+        cute.arch.cp_async_wait_group(0)  # the last fetches write zeros
+        cute.arch.sync_warp()
 
     def share(self, rows: Rows, strip: Int32) -> None:
         """Write this warp's state to shared memory, with the channels back in order."""
@@ -153,16 +151,16 @@ class Kernel(DecodeOperands):
             ptx.store_shared(row + 4 * self.head_dim, state)
 
     @cute.jit
-    def finish(self, p: Any, job: Job, shared: Int32, sink: Float32) -> None:
+    def finish(self, p: Any, job: Job, shared: Int32, sink: Float32, scale: Any) -> None:
         """Eight threads merge each row."""
         member, part = ptx.divide(cute.arch.thread_idx()[0], 8)
-        strips = [shared + (16 * warp + member) * self.row_bytes for warp in range(WARPS)]
+        strips = [shared + i * self.warp_bytes + member * self.row_bytes for i in range(WARPS)]
         states = [ptx.load_shared(at + 4 * self.head_dim, 2, Float32) for at in strips]
         peak = softmax.largest([Float32(softmax.LOWEST), *(state[0] for state in states)])
         factors = [ptx.exp2(state[0] - peak) for state in states]
         total = sum([factors[i] * states[i][1] for i in range(WARPS)])
         share, lse = softmax.finish_row(peak, total, ptx.select(p.splits > 1, -ptx.INF, sink))
-        share *= self.tensor_scale(p, "value")
+        share *= scale
         live, row = job.first_head + member < p.group, job.token * p.kv_heads + job.kv_head
         row = Int64(row * p.group + job.first_head + member) * p.splits + job.split
         for first in range_constexpr(0, self.head_dim, 32):

@@ -12,7 +12,7 @@ from cutlass import Int32, cute
 from ..common import fragments, ptx, startup
 from ..common.fragments import HALVES, Rows
 from ..common.pages import PIECE, Chunk
-from ..common.strips import Strip
+from ..common.strips import Strip, make_strip
 from ..common.tiles import Run, locate_tile, read_run
 from ..signatures.forward import HOLES_SHIFT, ROUND_WORDS
 from .products import CHUNK, ROWS, Products, uniform
@@ -24,7 +24,7 @@ class Kernel(Products):
     @cute.jit
     def run(self, p: Any) -> None:
         p = self.rescaled(p)
-        tiles, strip = self.allocate(), Strip(Int32(0), startup.warp_number() * 16)
+        tiles, strip = self.allocate(), make_strip(p, Int32(0), startup.warp_number() * 16)
         first, end = uniform(p.this_round[0]), uniform(p.this_round[ROUND_WORDS])
         for index in range(first + cute.arch.block_idx()[0], end, cute.arch.grid_dim()[0]):
             tile, begin = locate_tile(p, index, 1), Int32(0)
@@ -52,7 +52,7 @@ class Kernel(Products):
         for step in cutlass.range(run.steps, unroll=1):
             address += 4 * STEP_WORDS
             following = ptx.load_if((lane < STEP_WORDS) & (step + 1 < run.steps), address, Int32(0))
-            wanted = strip.wanted(p, *[cute.arch.shuffle_sync(word, i) for i in (2, 3)])
+            wanted = strip.wanted(*[cute.arch.shuffle_sync(word, i) for i in (2, 3)])
             block = self.first_chunk(run, word)
             for done in cutlass.range(0, block.count, CHUNK, unroll=1):
                 chunk, after = block.after(done), block.after(done + CHUNK)

@@ -1,6 +1,6 @@
-"""Queries, keys and values for decode, from global memory to the registers that mma.sync reads.
+"""Queries, keys and values for decode, on their way to the registers that mma.sync reads.
 
-A dot product does not care about the order of its channels, so each thread loads whole vectors,
+A dot product does not care about the order of its channels, so each thread reads whole vectors,
 pairs their channels in whatever way is cheapest, and the queries and the output follow suit.
 
 Quantized formats are cheapest to widen to float16, so their products use that whatever the queries'
@@ -15,8 +15,8 @@ from cutlass import Float32, Int32, Int64, cute
 
 from ..catalog import Variant
 from ..common import fragments, ptx, softmax
-from ..common.pages import Chunk
-from ..common.widen import Raw, Widener, interleave, permute
+from ..common.pages import PIECE, Chunk
+from ..common.widen import Place, Raw, Widener, interleave, permute
 
 _HEADROOM = 2.0**13  # a scaled row's largest value lies between this and twice that
 
@@ -30,8 +30,11 @@ class DecodeOperands(Widener):
             dataclasses.replace(variant, dtype="float16") if variant.cache else variant
         )
         self.query_dtype = ptx.DTYPES[variant.dtype]
-        self.key_channels = 128 // self.bits  # in one load
+        self.key_channels = 128 // self.bits  # in one read
         self.value_channels = min(self.key_channels, 16)
+        scale_bytes = self.head_dim // 16 if self.format == "nvfp4" else 0
+        self.tile_bytes = PIECE * (self.data_bytes + scale_bytes)
+        self.slot_bytes = 2 * self.tile_bytes
 
     def load_query(self, p: Any, row: Int32, live: Any) -> tuple[list[Int32], Float32 | float]:
         """This thread's share of a row, and the factor that its scores need."""
@@ -52,51 +55,38 @@ class DecodeOperands(Widener):
         scaled = ptx.pack(self.dtype, [x * up for x in values])
         return scaled, power.bitcast(Float32) * sign / _HEADROOM
 
-    def _load_rows(
-        self, p: Any, name: str, piece: Chunk, keys: list[Int32], at: Int32, lanes: int
-    ) -> list[list[Raw]]:
-        """Rows that `lanes` threads share, of which this is number `at`.
+    def _place(self, tile: Int32) -> Place:
+        """A piece's rows, swizzled for the reads below, and then their block scales."""
+        size = self.data_bytes
 
-        A key past the piece's count reads its last key instead, and then gets no weight.
-        """
-        size = self.key_channels if name == "key" else self.value_channels
-        first = (Int64(piece.first_key) * p.kv_heads + piece.kv_head) * self.head_dim + at * size
-        data = getattr(p, name) + (first * self.bits >> 3)
-        scales, rows = getattr(p, f"{name}_block_scales") + (first >> 4), []
-        hint = ".L2::64B" if self.format == "nvfp4" else ""
-        for key in keys:
-            row = cutlass.min(key, piece.count - 1) * p.kv_heads
-            address = ptx.step_address(data, row, self.head_dim * self.bits // 8)
-            scale = Int32(0)
-            if self.format == "nvfp4":
-                scale = ptx.load(
-                    ptx.step_address(scales, row, self.head_dim // 16), Int32, f"u{size // 2}"
-                )
-            offsets = range(0, self.head_dim * self.bits // 8, lanes * size * self.bits // 8)
-            rows.append(
-                [
-                    (ptx.load_words(address + i, size * self.bits // 32, hint), scale)
-                    for i in offsets
-                ]
-            )
-        return rows
+        def place(row: Int32, vector: Int32 | int) -> Int32:
+            if isinstance(vector, int):  # the one after the data
+                return tile + PIECE * size + row * (self.head_dim // 16)
+            swizzle = row & 6 ^ (row & 1) * 4 if size >= 128 else row & 6
+            return tile + (row * size + 16 * vector ^ 16 * swizzle)
 
-    def load_keys(self, p: Any, piece: Chunk) -> list[list[Raw]]:
-        lane = cute.arch.lane_idx()
-        return self._load_rows(p, "key", piece, [(lane >> 2) + i for i in (0, 8)], lane & 3, 4)
+        return place
 
-    def load_values(self, p: Any, piece: Chunk) -> list[list[Raw]]:
-        lane = cute.arch.lane_idx()
-        return self._load_rows(
-            p, "value", piece, [2 * (lane & 3) + i for i in (0, 1, 8, 9)], lane >> 2, 8
-        )
+    def fetch(self, p: Any, piece: Chunk, slot: Int32) -> None:
+        """Start copying a piece's keys and values, as one group of copies."""
+        for i, name in enumerate(("key", "value")):
+            self.fetch_piece(p, name, piece, self._place(slot + i * self.tile_bytes))
+        cute.arch.cp_async_commit_group()
 
-    def prefetch(self, p: Any, piece: Chunk) -> None:
-        """Ask L2 for an fp8 piece: lanes 0 to 15 for its keys, the others for its values."""
-        is_value, key = ptx.divide(cute.arch.lane_idx(), 16)
-        row = Int64(piece.first_key + key) * p.kv_heads + piece.kv_head
-        array = ptx.select(is_value != 0, p.value, p.key)
-        ptx.prefetch_if(key < piece.count, array + row * self.head_dim)
+    def _read_row(self, tile: Int32, row: Int32, channels: int, at: Int32, lanes: int) -> list[Raw]:
+        """Of `lanes` threads that take turns at `channels` of a row, this is number `at`."""
+        firsts = (at * channels + i for i in range(0, self.head_dim, lanes * channels))
+        return [self.read(row, first, channels, self._place(tile)) for first in firsts]
+
+    def read_keys(self, slot: Int32) -> list[list[Raw]]:
+        high, low = ptx.divide(cute.arch.lane_idx(), 4)
+        return [self._read_row(slot, high + i, self.key_channels, low, 4) for i in (0, 8)]
+
+    def read_values(self, slot: Int32) -> list[list[Raw]]:
+        (high, low), tile = ptx.divide(cute.arch.lane_idx(), 4), slot + self.tile_bytes
+        return [
+            self._read_row(tile, 2 * low + i, self.value_channels, high, 8) for i in (0, 1, 8, 9)
+        ]
 
     def _nibbles(self, word: Int32, factors: Int32) -> list[Int32]:
         """Nibble i of both halves, for each i. A float16's high byte holds a whole code."""

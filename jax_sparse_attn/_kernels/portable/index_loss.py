@@ -5,16 +5,16 @@ from collections.abc import Sequence
 from cutlass import Int32, cute
 
 from ..catalog import Variant
-from ..common import fragments, gather, mma
+from ..common import fragments, mma
 from ..common.index_loss import IndexLossKernel
 
 
 class Kernel(IndexLossKernel):
     def __init__(self, variant: Variant) -> None:
         super().__init__(variant)
-        self.place_key = gather.padded(self.head_dim)
+        self.place_key = mma.place(self.head_dim)
 
     def teacher_scores(self, query: Sequence[Int32], keys: Int32) -> cute.Tensor:
         scores = fragments.zeros(self.block_size)
-        mma.add_transposed(scores, query, self.padded(keys, self.head_dim))
+        mma.add_transposed(scores, query, self.mma_tile(keys, self.head_dim))
         return scores

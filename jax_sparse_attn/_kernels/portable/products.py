@@ -1,6 +1,6 @@
 """Attention to one chunk of 64 keys, by a block of four warps with 16 rows each.
 
-Shared memory is one padded tile of keys and one of values, which first stages the queries. The
+Shared memory is one tile of keys and one of values, which first stages the queries. The
 values load while Q @ K.T runs, and the next keys while P @ V does. There is no deeper pipeline:
 several blocks share an SM and hide each other's waits.
 """
@@ -14,11 +14,15 @@ from ..catalog import Variant
 from ..common import fragments, gather, mma, startup
 from ..common.fragments import Rows
 from ..common.pages import PIECE, Chunk
-from ..common.widen import Widener
+from ..common.widen import Pieces, Widener
 
 CHUNK = 64  # keys
 ROWS = 64
 uniform = cute.arch.make_warp_uniform  # lets a value live in the warp's uniform registers
+
+
+def _own_pieces() -> Pieces:
+    return startup.warp_number(), CHUNK // PIECE, 4
 
 
 class Products(Widener):
@@ -29,7 +33,7 @@ class Products(Widener):
     def __init__(self, variant: Variant) -> None:
         super().__init__(variant)
         self.block_size = variant.block_size or 128
-        self.row_bytes = gather.padded_row_bytes(self.head_dim)
+        self.row_bytes = mma.row_bytes(self.head_dim)
         self.tile_bytes = CHUNK * self.row_bytes
         self.shared_bytes = 2 * self.tile_bytes
         self.blocks_per_sm = 2 if self.head_dim == 128 else 3  # what the registers allow
@@ -39,12 +43,20 @@ class Products(Widener):
         return startup.allocate_bytes(self.shared_bytes, 128)
 
     def load_chunk(self, p: Any, name: str, chunk: Chunk, tile: Int32) -> None:
-        """Start filling a tile with keys or values. Widening, unlike copying, is done at once."""
-        place, shape = gather.padded(self.head_dim), (CHUNK, self.head_dim)
+        """Start filling a tile with keys or values."""
+        place, shape = mma.place(self.head_dim), (CHUNK, self.head_dim)
         if self.format is None:
             gather.copy_block(p, getattr(p, name), chunk, shape, self.threads, place, tile)
         else:
-            self.fill(p, name, chunk, (startup.warp_number(), CHUNK // PIECE, 4), place, tile)
+            self.fetch_pieces(p, name, chunk, _own_pieces(), place, tile)
+
+    def await_chunk(self, p: Any, name: str, tile: Int32) -> None:
+        """Finish `load_chunk`. Call once for each, from all threads."""
+        if self.format is None:
+            cute.arch.cp_async_wait_group(0)
+        else:
+            self.widen_pieces(p, name, _own_pieces(), mma.place(self.head_dim), tile)
+        cute.arch.sync_threads()
 
     def begin(self, p: Any, tiles: Int32, sources: Int32, first: Chunk) -> list[Int32]:
         """Load the first keys and the queries, whose rows lanes 0 to 15 name, and return those."""
@@ -69,17 +81,15 @@ class Products(Widener):
         """Attend to the first chunk, whose keys are on their way, and request the second's keys."""
         busy = cute.arch.vote_any_sync(wanted[0] | wanted[1])
         scores = fragments.zeros(CHUNK)
-        cute.arch.cp_async_wait_group(0)
-        cute.arch.sync_threads()
+        self.await_chunk(p, "key", tiles)
         self.load_chunk(p, "value", chunks[0], tiles + self.tile_bytes)
         if busy:
-            mma.add_transposed(scores, query, mma.Tile(tiles, self.row_bytes, self.dtype))
-        cute.arch.cp_async_wait_group(0)
-        cute.arch.sync_threads()
+            mma.add_transposed(scores, query, mma.Tile(tiles, self.head_dim, self.dtype))
+        self.await_chunk(p, "value", tiles + self.tile_bytes)
         if chunks[1].count > 0:
             self.load_chunk(p, "key", chunks[1], tiles)
         if busy:
             fragments.softmax_step(rows, scores, wanted, limits, holes, p.scale_log2)
             weights = fragments.round_weights(scores, self.dtype)
-            values = mma.Tile(tiles + self.tile_bytes, self.row_bytes, self.dtype)
+            values = mma.Tile(tiles + self.tile_bytes, self.head_dim, self.dtype)
             mma.add_product(rows.sums, weights, values)

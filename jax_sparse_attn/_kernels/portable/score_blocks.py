@@ -56,10 +56,9 @@ class Kernel(Products):
         holes: Int32,
     ) -> list[Float32]:
         """Score the step's chunk i, whose keys are on their way, and request the next one."""
-        cute.arch.cp_async_wait_group(0)
-        cute.arch.sync_threads()
+        self.await_chunk(p, "key", tiles + i * self.tile_bytes)
         self.load_chunk(p, "key", step.after((i + 1) * CHUNK), tiles + (1 - i) * self.tile_bytes)
-        keys = mma.Tile(tiles + i * self.tile_bytes, self.row_bytes, self.dtype)
+        keys = mma.Tile(tiles + i * self.tile_bytes, self.head_dim, self.dtype)
         scores = fragments.zeros(CHUNK)
         mma.add_transposed(scores, query, keys)
         ranking.hide_keys(scores, i * CHUNK, limit, holes)

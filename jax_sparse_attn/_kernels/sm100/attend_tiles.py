@@ -6,8 +6,8 @@ core works for the other.
     warps 0-7    two crews of 128 rows: softmax between tensor memory and registers, and at the end
                  of a run the merge and the output
     warps 8, 9   issue one crew's products each, and skip the steps that it does not want
-    warp 10      claims tiles, announces their runs and loads keys and values (common/runs.py)
-    warp 11      loads queries, widens the blocks of a quantized cache, and owns the tensor memory
+    warp 10      claims tiles, announces their runs and loads keys (common/runs.py)
+    warp 11      loads queries and values, widens quantized blocks, and owns the tensor memory
 
     ring         guards                            full after            empty after
     run_ring     the description of a run          warp 10               the other 11 warps
@@ -31,7 +31,7 @@ from ..catalog import Variant
 from ..common import fragments, ptx, runs, startup
 from ..common.pipeline import Ring, make_ring
 from ..common.runs import Feed
-from ..common.strips import Strip
+from ..common.strips import Strip, make_strip
 from ..common.tiles import Run
 from ..signatures.forward import HOLES_SHIFT, AttendTiles
 from . import tensor_memory as tmem
@@ -40,6 +40,7 @@ from .tensor_memory import STRIPS, TensorRows
 
 CREWS = 2
 ISSUER, RUN_LOADER, QUERY_LOADER = 8, 10, 11  # warps
+RING_BYTES = 160 * 1024  # two and a half steps of the largest blocks
 MASK_WORDS = 4
 
 
@@ -59,7 +60,7 @@ class Kernel:
     def __init__(self, variant: Variant) -> None:
         assert variant.family
         self.products = Products(variant)
-        self.layout = runs.FeedLayout(variant.family.tiling, self.products)
+        self.layout = runs.FeedLayout(variant.family.tiling, self.products, RING_BYTES)
         self.wideners = 1 if variant.cache else 0
 
         @cute.struct
@@ -154,7 +155,7 @@ class Kernel:
 
     @cute.jit
     def attend(self, p: AttendTiles, feed: Feed, crew: Crew, first_row: Int32) -> None:
-        strips = [Strip(crew.number, first_row + 16 * i) for i in STRIPS]
+        strips = [make_strip(p, crew.number, first_row + 16 * i) for i in STRIPS]
         addresses = [tmem.strip_address(crew.address, strip.first_row) for strip in strips]
         columns = cute.make_layout(self.products.head_dim)
         turn, received = Int32(0), Int32(0)
@@ -199,7 +200,7 @@ class Kernel:
         holes = crew.message[MASK_WORDS + 1] >> HOLES_SHIFT
         for i in STRIPS:
             limits = [keys - block * size for keys in visible[i]]
-            wanted = strips[i].wanted(p, low, high)
+            wanted = strips[i].wanted(low, high)
             fragments.softmax_step(rows[i], scores[i], wanted, limits, holes, p.scale_log2)
             tmem.store_weights(addresses[i], scores[i], self.products.dtype)
         tmem.await_stores()

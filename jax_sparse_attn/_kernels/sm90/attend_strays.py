@@ -14,14 +14,15 @@ from cutlass import Int32, Int64, cute
 from cutlass.memory import SmemAllocator
 
 from ..catalog import Variant
-from ..common import fragments, gather, partials, ptx, slabs, startup
+from ..common import fragments, gather, mma, partials, ptx, slabs, startup
 from ..common.pipeline import Ring, arrive_as_warp, make_ring
 from ..common.slabs import Share
 from ..signatures.forward import AttendStrays
-from .products import CONSUMER_REGISTERS, PRODUCER_REGISTERS, Products
+from .products import Products
 
 CREWS = 3
 BLOCK_LOADER = 4 * CREWS  # a warp
+CONSUMER_REGISTERS, PRODUCER_REGISTERS = 152, 56  # scores and sums are never held together
 
 
 class Kernel:
@@ -32,7 +33,7 @@ class Kernel:
         self.products = products = Products(variant)
         self.slots = slots = slabs.slot_count(products.block_bytes)
         self.loaders = 4 if products.format else 1  # warps
-        self.strip_bytes = 16 * gather.padded_row_bytes(products.head_dim)
+        self.strip_bytes = 16 * mma.row_bytes(products.head_dim)
         tile_bytes = slots * 2 * products.block_bytes + 4 * CREWS * self.strip_bytes
 
         @cute.struct

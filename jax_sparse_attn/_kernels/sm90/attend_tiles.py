@@ -4,8 +4,9 @@ The grid is persistent, with four warpgroups in a block.
 
     warps 0-11   three crews of 64 rows. Each runs product, softmax, product in series and skips
                  the steps that it does not want; the other two keep the tensor cores busy.
-    warp 12      claims tiles, announces their runs and loads keys and values (common/runs.py)
-    warps 13-15  load one crew's queries each, and widen the blocks of a quantized cache
+    warp 12      claims tiles, announces their runs and loads keys (common/runs.py)
+    warps 13-15  load one crew's queries each. Warp 13 loads values, or all three widen the blocks
+                 of a quantized cache.
 
     ring         guards                               full after       empty after
     run_ring     the description of a run             warp 12          the other 15 warps
@@ -24,12 +25,13 @@ from ..catalog import Variant
 from ..common import fragments, ptx, runs, startup
 from ..common.fragments import Rows
 from ..common.runs import Feed
-from ..common.strips import Strip
+from ..common.strips import Strip, make_strip
 from ..signatures.forward import HOLES_SHIFT, AttendTiles
 from .products import CONSUMER_REGISTERS, PRODUCER_REGISTERS, Products
 
 CREWS = 3
 RUN_LOADER = 4 * CREWS  # a warp; the query loaders follow it
+RING_BYTES = 128 * 1024  # more would shrink L1, which bounds the partial results in flight
 
 
 class Kernel:
@@ -39,7 +41,7 @@ class Kernel:
     def __init__(self, variant: Variant) -> None:
         assert variant.family
         self.products = Products(variant)
-        self.layout = runs.FeedLayout(variant.family.tiling, self.products)
+        self.layout = runs.FeedLayout(variant.family.tiling, self.products, RING_BYTES)
         self.wideners = CREWS if variant.cache else 0
         self.shared_bytes = ptx.struct_bytes(self.layout.storage)
 
@@ -53,7 +55,8 @@ class Kernel:
 
         if warp < RUN_LOADER:
             cute.arch.setmaxregister_increase(CONSUMER_REGISTERS)
-            self.attend(self.products.rescaled(p), feed, Strip(warp >> 2, (warp & 3) * 16))
+            strip = make_strip(p, warp >> 2, (warp & 3) * 16)
+            self.attend(self.products.rescaled(p), feed, strip)
         else:
             cute.arch.setmaxregister_decrease(PRODUCER_REGISTERS)
             if warp == RUN_LOADER:
@@ -105,7 +108,7 @@ class Kernel:
             if last:
                 query_ring.release(0)
             limits = [keys - block * products.block_size for keys in visible]
-            wanted = strip.wanted(p, low, high)
+            wanted = strip.wanted(low, high)
             fragments.softmax_step(rows, scores, wanted, limits, holes, p.scale_log2)
             weights = fragments.round_weights(scores, products.dtype)
             ring.wait_full(turn + 1)
