@@ -98,15 +98,13 @@ class Widener(ptx.Static):
         )
 
     def widen(self, raw: Raw) -> list[Int32]:
-        """Two channels to a word, in order."""
+        """Two channels to a word, in order. NVFP4 comes eight channels at a time."""
         words, scales = raw
         if self.format == "fp8":
             return [self._from_fp8(word, half) for word in words for half in (0, 1)]
         if self.format == "nvfp4":
-            factors = interleave(*[self.block_factors(scales)] * 2)
-            return [
-                x for i, word in enumerate(words) for x in self._from_fp4(word, factors[i // 2])
-            ]
+            [word] = words
+            return self._from_fp4(word, interleave(*[self.block_factors(scales)] * 2)[0])
         return words
 
     def fetch_piece(self, p: Any, name: str, piece: Chunk, place: Place) -> None:
