@@ -22,7 +22,12 @@ def pytest_addoption(parser):
     )
 
 
+@pytest.hookimpl(tryfirst=True)  # before xdist reads the groups
 def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if item.get_closest_marker("large"):  # one worker takes them all, and keeps their memory
+            item.add_marker(pytest.mark.full)
+            item.add_marker(pytest.mark.xdist_group("large"))
     if config.getoption("--level") == "quick":
         config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("full")])
         items[:] = [item for item in items if not item.get_closest_marker("full")]

@@ -228,7 +228,7 @@ def test_grid_limits(kernels, batch, queries):
     assert_bit_equal(merge(*(x[None] for x in results))[:1], results[:1])
 
 
-@pytest.mark.full
+@pytest.mark.large
 def test_queries_past_32_bit_offsets(kernels):
     query = random_on_device(0, (270_000, 64, 128))[None]
     key, value = (random_on_device(seed, (3000, 4, 128))[None] for seed in (1, 2))
@@ -239,7 +239,7 @@ def test_queries_past_32_bit_offsets(kernels):
     assert_last_rows_right(merged, query, key, value, indices)
 
 
-@pytest.mark.full
+@pytest.mark.large
 def test_keys_past_4_gib(kernels):
     keys, far = 2**22 + 2**18, 2**15 + 2**11 - 20
     key, value = (random_on_device(seed, (keys, 4, 128))[None] for seed in (1, 2))

@@ -90,7 +90,7 @@ def test_replays_in_two_threads_while_the_lists_change(backend, operation):
         list(pool.map(repeat, range(2)))
 
 
-@pytest.mark.full
+@pytest.mark.large
 @kernels_only
 @every_operation()
 def test_a_batch_of_70000(kernels, operation):
@@ -106,7 +106,7 @@ def test_a_batch_of_70000(kernels, operation):
     assert_alike(last(arrays[name]), run(arrays))
 
 
-@pytest.mark.full
+@pytest.mark.large
 @every_operation(having=CACHES, but="dense packed loss")
 def test_keys_past_4_gib(kernels, operation):
     """Unused pages go before a pool, and unused keys after each batch row of flat ones."""

@@ -92,7 +92,7 @@ def test_schedules_give_the_same_bits():
 
 @hopper
 @pytest.mark.parametrize(
-    ("queries", "heads"), [(70_000, 8), pytest.param(30_000, 128, marks=pytest.mark.full)]
+    ("queries", "heads"), [(70_000, 8), pytest.param(30_000, 128, marks=pytest.mark.large)]
 )
 def test_large_grids_and_offsets(backend, queries, heads):
     """Only the last queries have a cotangent, so a small call gives the same gradients."""
