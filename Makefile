@@ -14,6 +14,7 @@ EXTRA := $(if $(GPU),$(shell nvidia-smi | grep -qE 'CUDA Version: 1[3-9]' && ech
 SOURCES := pyproject.toml CMakeLists.txt \
 	$(shell find csrc jax_sparse_attn -name '*.py' -o -name '*.cc' -o -name '*.h')
 OLDEST_JAX := $(shell sed -n 's/.*"jaxlib==\([0-9.]*\)".*/\1/p' pyproject.toml)
+CPU_TESTS := pytest -n auto --maxprocesses 8 -m 'not gpu'
 comma := ,
 
 # $(call install,ENVIRONMENT,KERNEL FILTER,PIP ARGUMENTS). The verbose log holds the build's progress.
@@ -42,8 +43,11 @@ versions: | build ## Run the CPU tests on one wheel, with the oldest jax and wit
 	rm -rf build/versions
 	$(call install,build/versions/oldest,,wheel --no-deps --wheel-dir build/versions .)
 	$(call install,build/versions/oldest,,install "$$(echo build/versions/*.whl)[dev]" jax==$(OLDEST_JAX))
+	build/versions/oldest/bin/$(CPU_TESTS) $(ARGS)
 	$(call install,build/versions/newest,,install "$$(echo build/versions/*.whl)[dev]")
-	$(foreach age,oldest newest,build/versions/$(age)/bin/pytest -n auto --maxprocesses 8 -m 'not gpu' $(ARGS) &&) true
+	build/versions/newest/bin/$(CPU_TESTS) tests/test_example.py
+	build/versions/newest/bin/pip install --upgrade jax
+	build/versions/newest/bin/$(CPU_TESTS) --ignore tests/test_example.py $(ARGS)
 
 lint: .venv/installed ## Run ruff and mypy
 	.venv/bin/ruff check .
