@@ -1,6 +1,7 @@
 """Keys and values in 8 and 4 bits."""
 
 import dataclasses
+import functools
 import math
 from typing import Any, Literal, get_args
 
@@ -51,9 +52,8 @@ class Quantized:
         """
         return _Indexer(self)
 
-    @default_promotion()
     def dequantize(self, dtype: DTypeLike = jnp.float32) -> jax.Array:
-        return decode(self.data, self.block_scales, self.tensor_scale).astype(dtype)
+        return _dequantize(self, jnp.dtype(dtype))
 
     @classmethod
     def from_nvfp4(
@@ -113,6 +113,12 @@ class _Indexer:
         return Quantized(data, scales, cache.tensor_scale)
 
 
+@functools.partial(jax.jit, static_argnums=1)
+@default_promotion()
+def _dequantize(cache: Quantized, dtype: jnp.dtype) -> jax.Array:
+    return decode(cache.data, cache.block_scales, cache.tensor_scale).astype(dtype)
+
+
 def _from_128x4(scales: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     rows, columns = math.prod(shape[:-1]), shape[-1]
     row_tiles, column_tiles = -(-rows // 128), -(-columns // 4)
@@ -150,17 +156,25 @@ def quantize(x: ArrayLike, format: Format, *, tensor_scale: ArrayLike | None = N
         format: "fp8" or "nvfp4".
         tensor_scale: a scalar. The default maps the largest finite value to the format's largest.
     """
-    values = _checks.floats("x", x).astype(jnp.float32)
+    values = _checks.floats("x", x)
     _checks.one_of("format", format, *get_args(Format))
     if values.ndim == 0 or (format == "nvfp4" and values.shape[-1] % NVFP4_BLOCK):
         raise ValueError(
             f"x must be [..., H], in nvfp4 with H a multiple of 16, got {values.shape}"
         )
-    if tensor_scale is None:
+    scale = None if tensor_scale is None else _checks.scalar("tensor_scale", tensor_scale)
+    return _quantize(values, scale, format)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+@default_promotion()
+def _quantize(values: jax.Array, scale: jax.Array | None, format: Format) -> Quantized:
+    """Jitted, so that an eager call makes no float32 copies of a whole pool."""
+    values = values.astype(jnp.float32)
+    if scale is None:
         largest = jnp.abs(values).max(where=jnp.isfinite(values), initial=0)
         fitted = largest / _FP8_MAX / (1 if format == "fp8" else _FP4_MAX)
-        tensor_scale = jnp.where(largest > 0, fitted, 1)
-    scale = _checks.scalar("tensor_scale", tensor_scale)
+        scale = jnp.where(largest > 0, fitted, 1)
     values = _divide(values, scale)
     if format == "fp8":
         return Quantized(_to_fp8(values), None, scale)

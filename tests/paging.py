@@ -1,6 +1,5 @@
 """Move a case's keys to shuffled pages, with NaN in everything that no sequence uses."""
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -39,7 +38,7 @@ def quantized(x, format):
         return x, x
     if format == "e4m3":
         return x.astype(jnp.float8_e4m3fn), x.astype(jnp.float8_e4m3fn).astype(np.float32)
-    cache = jax.jit(jsa.quantize, static_argnums=1)(x, format)
+    cache = jsa.quantize(x, format)
     return cache, np.asarray(cache.dequantize())
 
 
