@@ -6,6 +6,7 @@ import pytest
 from jax_sparse_attn._cuda.pair_schedule import PairCosts, make_pair_schedule
 from jax_sparse_attn._cuda.schedule import ZEROED_TABLES, Problem, make_schedule
 from jax_sparse_attn._kernels.catalog import FAMILIES
+from jax_sparse_attn._kernels.signatures import reciprocal
 
 
 def size(rng, high):
@@ -52,6 +53,15 @@ def test_any_lists_fit(first_seed):
             assert np.diff(index, prepend=0).max() <= 1
             assert np.bincount(index, slabs).max() <= schedule.capacity
     assert seen_rounds > 10
+
+
+def test_reciprocals_divide_exactly():
+    rng, last = np.random.default_rng(0), 2**31 - 1
+    for divisor in (1, 2, 3, 7, 2**30 + 1, last, *(size(rng, last) for _ in range(1000))):
+        assert reciprocal(divisor) < 2**63
+        multiple = last // divisor * divisor
+        for x in (0, divisor - 1, divisor, multiple - 1, multiple, last):
+            assert 4 * x * reciprocal(divisor) >> 64 == x // divisor  # as `ptx.divide_by` does
 
 
 def test_segment_slabs_bounds_the_thinnest_packing():

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from .._kernels.signatures import PIECE
+from .._kernels.signatures import PIECE, reciprocal
 from .._kernels.signatures.decode import MAX_SPLITS, WARPS
 from .program import Program
 from .schedule import Problem
@@ -30,6 +30,9 @@ def add_decode(
     splits = even_share(turns, splits)
     values = values | problem.values() | {"splits": splits, "rows": rows}
     values |= {"heads": problem.kv_heads * problem.group}
+    counts = {"batch_row": problem.batch, "token": slots // problem.kv_heads, "list": slots}
+    values |= {f"per_{name}": reciprocal(jobs * splits // n) for name, n in counts.items()}
+    values["per_strip"] = reciprocal(splits)
     if splits == 1:
         unused = dict.fromkeys(("partials", "partial_lse"), values["lse"])
         program.launch(attend, jobs, values | unused)

@@ -94,6 +94,12 @@ def divide(a: Any, b: Any) -> tuple[Int32, Int32]:
     return quotient, a - quotient * b
 
 
+def divide_by(a: Int32, reciprocal: Int64) -> Int32:
+    """A quotient in a few instructions, given `reciprocal` of signatures/__init__.py."""
+    shifted = Int64(cutlass.Uint32(a)) << 2
+    return Int32(asm("mul.hi.u64 $0, $1, $2;", shifted, reciprocal, outputs=[Int64], pure=True)[0])
+
+
 def step_address(address: Int64, count: Int32, size: int) -> Int64:
     """`address + count * size`, opaque so that a series of them is not hoisted into registers."""
     return asm(f"mad.wide.s32 $0, $2, {size}, $1;", address, count, outputs=[Int64])[0]
@@ -151,9 +157,11 @@ def fence_async_proxy() -> None:
     asm("fence.proxy.async.shared::cta;")
 
 
-def copy_async_if(condition: Any, shared: Int32, source: Int64, size: int = 16) -> None:
+def copy_async_if(
+    condition: Any, shared: Int32, source: Int64, size: int = 16, hint: str = ""
+) -> None:
     """Start a copy of 4, 8 or 16 bytes to shared memory, or write zeros without reading."""
-    copy = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global [$1], [$2], {size}, p;"
+    copy = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global{hint} [$1], [$2], {size}, p;"
     asm(f"{{ .reg .pred p; setp.eq.b32 p, $0, 0; {copy} }}", condition, shared, source)
 
 

@@ -14,24 +14,33 @@ from ..catalog import Variant
 from ..common import fragments, mma, ptx, softmax, startup
 from ..common.fragments import HALVES, Rows
 from ..common.pages import PIECE, Chunk, locate
-from ..common.slots import list_entry
 from ..common.widen import Raw
 from ..signatures.decode import WARPS
 from .decode_operands import DecodeOperands
 
 
 class Job(NamedTuple):
+    batch: Int32
     token: Int32  # in [B, T] flattened
     kv_head: Int32
     first_head: Int32  # within the group
     split: Int32
 
 
+class Pieces(NamedTuple):
+    """A piece for each lane, and a bit for each lane whose piece is still to be ..."""
+
+    mine: Chunk
+    waiting: Int32  # ... attended
+    ahead: Int32  # ... fetched
+
+
 def _this_job(p: Any) -> Job:
-    rest, split = ptx.divide(cute.arch.block_idx()[0], p.splits)
-    rest, strip = ptx.divide(rest, (p.group + 15) >> 4)
-    token, kv_head = ptx.divide(rest, p.kv_heads)
-    return Job(*map(cute.arch.make_warp_uniform, (token, kv_head, 16 * strip, split)))
+    block = cute.arch.block_idx()[0]
+    reciprocals = p.per_batch_row, p.per_token, p.per_list, p.per_strip
+    batch, token, row, strip = (ptx.divide_by(block, x) for x in reciprocals)
+    first_head = 16 * (strip - row * (p.group + 15 >> 4))
+    return Job(batch, token, row - token * p.kv_heads, first_head, block - strip * p.splits)
 
 
 class Kernel(DecodeOperands):
@@ -42,7 +51,7 @@ class Kernel(DecodeOperands):
         super().__init__(variant)
         self.row_bytes = 4 * self.head_dim + 16  # a warp's sums, then its peak and total
         self.warp_bytes = 16 * self.row_bytes
-        self.stages = min(2, self.warp_bytes // self.slot_bytes)  # more is no faster
+        self.stages = min(2, self.warp_bytes // self.slot_bytes)  # with more, SMs end further apart
         self.shared_bytes = WARPS * self.warp_bytes
 
     @cute.jit
@@ -50,22 +59,28 @@ class Kernel(DecodeOperands):
         shared = startup.allocate_bytes(self.shared_bytes, 128)
         warp = startup.warp_number()
         job, own = _this_job(p), shared + warp * self.warp_bytes
-        p = self.rescaled(p)
-        rows = fragments.empty_rows(self.head_dim)
+        first, total = WARPS * job.split + warp, p.top_k << (p.block_shift - 4)
+        pieces = self.begin(p, job, first, total, own)
+        # All else waits until here, when the first pieces are on their way.
         sink, scale = self.load_sink(p, job), self.tensor_scale(p, "value")
-        stride, total = WARPS * p.splits, p.top_k << (p.block_shift - 4)
-        for first in cutlass.range(WARPS * job.split + warp, total, 32 * stride, unroll=1):
-            mine = self.find_piece(p, job, first + stride * cute.arch.lane_idx(), total)
-            waiting = cute.arch.vote_ballot_sync(mine.count > 0)
-            if waiting != 0:
-                self.walk(p, job, rows, mine, waiting, own)
+        p, rows = self.rescaled(p), fragments.empty_rows(self.head_dim)
+        more = cutlass.Boolean(True)
+        while more:
+            if pieces.waiting != 0:
+                self.walk(p, job, rows, pieces, own)
+            cute.arch.cp_async_wait_group(0)  # the last fetches write zeros
+            cute.arch.sync_warp()
+            first += 32 * WARPS * p.splits
+            more = first < total
+            if more:
+                pieces = self.begin(p, job, first, total, own)
         self.share(rows, own)
         cute.arch.sync_threads()
         self.finish(p, job, shared, sink, scale)
 
     def load_sink(self, p: Any, job: Job) -> Float32:
         head = cutlass.min(job.first_head + (cute.arch.thread_idx()[0] >> 3), p.group - 1)
-        head += (ptx.divide(job.token, p.queries)[0] * p.kv_heads + job.kv_head) * p.group
+        head += (job.batch * p.kv_heads + job.kv_head) * p.group
         return ptx.load_if(p.has_sinks != 0, p.sinks + 4 * Int64(head), Float32(-ptx.INF))
 
     def load_queries(self, p: Any, job: Job) -> tuple[list[Int32], list[Any]]:
@@ -78,17 +93,20 @@ class Kernel(DecodeOperands):
     @cute.jit
     def find_piece(self, p: Any, job: Job, piece: Int32, total: Int32) -> Chunk:
         """Where a piece of the list's keys is in memory, with a count of 0 if it does not count."""
-        entry, row = cutlass.min(piece, total - 1) >> (p.block_shift - 4), job.token * p.kv_heads
-        block = list_entry(p, row + job.kv_head, entry)
+        entry = cutlass.min(piece, total - 1) >> (p.block_shift - 4)
+        entries = p.block_indices + 4 * Int64(job.token * p.kv_heads + job.kv_head) * p.top_k
+        block = ptx.load(entries + 4 * entry)
         key_start, visible = p.key_start[job.token], p.visible[job.token]
-        counts = (piece < total) & (block >= 0) & (block <= (visible - 1) >> p.block_shift)
-        for first in cutlass.range(0, p.top_k, 16, unroll=1):
-            for i in range_constexpr(16):
-                other = list_entry(p, row + job.kv_head, cutlass.min(first + i, p.top_k - 1))
-                counts &= (first + i >= entry) | (other != block)
+        listed = (piece < total) & (block >= 0) & (block <= (visible - 1) >> p.block_shift)
         offset = ((block - entry) << p.block_shift) + PIECE * piece
-        count = ptx.select(counts, visible - offset, 0)
-        return locate(p, Chunk(key_start + offset, count, job.kv_head), PIECE)
+        count = ptx.select(listed, visible - offset, 0)
+        found = locate(p, Chunk(key_start + offset, count, job.kv_head), PIECE)
+        repeated = cutlass.Boolean(False)
+        for first in cutlass.range(0, p.top_k, 16, unroll=1):  # while the page is looked up
+            for i in range_constexpr(16):
+                earlier = entries + 4 * Int64(first) + 4 * i
+                repeated |= ptx.load_if(i < entry - first, earlier, Int32(-1)) == block
+        return found._replace(count=ptx.select(repeated, 0, found.count))
 
     def take(self, mine: Chunk, lanes: Int32) -> Chunk:
         """The piece that the lowest of some lanes has found."""
@@ -115,13 +133,21 @@ class Kernel(DecodeOperands):
             mma.multiply(rows.sums, 8 * i, weights, pair, self.dtype)
 
     @cute.jit
-    def walk(self, p: Any, job: Job, rows: Rows, mine: Chunk, waiting: Int32, ring: Int32) -> None:
-        """`waiting` has a bit for each lane whose piece is still to be attended."""
-        ahead, slot = waiting, ring
-        for stage in range_constexpr(self.stages):
+    def begin(self, p: Any, job: Job, first: Int32, total: Int32, ring: Int32) -> Pieces:
+        """Find this warp's next 32 pieces, and fill the ring with the first of them."""
+        mine = self.find_piece(p, job, first + WARPS * p.splits * cute.arch.lane_idx(), total)
+        waiting = cute.arch.vote_ballot_sync(mine.count > 0)
+        ahead = waiting
+        for stage in cutlass.range(self.stages, unroll=1):  # or later work is scheduled among it
             self.fetch(p, self.take(mine, ahead), ring + stage * self.slot_bytes)
             ahead &= ahead - 1
-        query, factors = self.load_queries(p, job)  # while the first pieces are on their way
+        return Pieces(mine, waiting, ahead)
+
+    @cute.jit
+    def walk(self, p: Any, job: Job, rows: Rows, pieces: Pieces, ring: Int32) -> None:
+        query, factors = self.load_queries(p, job)
+        mine, waiting, ahead = pieces
+        slot = ring
         while waiting != 0:
             count, following = self.take(mine, waiting).count, self.take(mine, ahead)
             cute.arch.cp_async_wait_group(self.stages - 1)
@@ -134,8 +160,6 @@ class Kernel(DecodeOperands):
             self.add_values(rows, fragments.round_weights(scores, self.dtype), values)
             waiting, ahead, slot = waiting & waiting - 1, ahead & ahead - 1, slot + self.slot_bytes
             slot = ptx.select(slot == ring + self.stages * self.slot_bytes, ring, slot)
-        cute.arch.cp_async_wait_group(0)  # the last fetches write zeros
-        cute.arch.sync_warp()
 
     def share(self, rows: Rows, strip: Int32) -> None:
         """Write this warp's state to shared memory, with the channels back in order."""

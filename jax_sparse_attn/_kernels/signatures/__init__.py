@@ -26,6 +26,11 @@ def parameter_kinds(signature: type) -> dict[str, str]:
     return {name: hint.__metadata__[0] for name, hint in hints.items()}
 
 
+def reciprocal(divisor: int) -> int:
+    """A `Long` that gives exact quotients, where dividend and divisor are below 2**31."""
+    return -(-(1 << 62) // divisor)
+
+
 def make_signature(name: str, kinds: Mapping[str, str]) -> Any:
     return NamedTuple(name, [(field, Annotated[Any, kind]) for field, kind in kinds.items()])
 

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from . import Address, Float, Int, Table, reads_cache
+from . import Address, Float, Int, Long, Table, reads_cache
 
 WARPS = 4
 MAX_SPLITS = 32
@@ -21,7 +21,10 @@ class AttendDecode(NamedTuple):
     lse: Address
     partials: Address  # float32 [row, split, H], written instead if there are several splits
     partial_lse: Address  # [row, split]
-    queries: Int
+    per_batch_row: Long  # reciprocals of the number of blocks for one of these
+    per_token: Long
+    per_list: Long
+    per_strip: Long
     kv_heads: Int
     group: Int
     top_k: Int
