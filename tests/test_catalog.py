@@ -33,9 +33,9 @@ def test_every_variant_is_installed_and_none_spills():
 def test_attention_uses_its_tensor_cores(variant):
     sass, family = built.sass(variant), variant.family.name
     assert [name for name in TENSOR_CORES[family] if name not in sass] == []
-    widened = variant.cache and variant.kernel != "attend_tiles"  # which still loads its queries
-    tma = variant.family.has_tma and variant.kernel in WITH_TMA and not widened
-    assert ("UTMALDG" in sass) == tma
+    assert ("UTMALDG" in sass) == (variant.family.has_tma and variant.kernel in WITH_TMA)
+    if variant.cache == "nvfp4":  # whole lines would hold the next head too, and double the reads
+        assert "BYPASS.LTC128B" not in sass or variant.kernel == "attend_strays"  # its queries
     limit = (99 if family == "portable" else 227) * 1024
     assert installed.KERNELS[variant].manifest["shared_bytes"] <= limit
     # Short of registers, ptxas silently waits after every wgmma instead of once for each product.

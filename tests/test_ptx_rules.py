@@ -46,6 +46,14 @@ def test_copies_that_report_to_a_barrier_need_the_issuers_fence():
     assert violations(planted) == {"no proxy fence"}
 
 
+@pytest.mark.parametrize(
+    "variant", matching(r"sm100\.bfloat16.*b128\.(fp8|nvfp4)"), ids=lambda v: v.name
+)
+def test_widened_tiles_need_their_fence(variant):
+    planted = re.sub(r"(fence\.proxy\.async|cp\.async\.wait)[^;]*;", "", built.ptx(variant))
+    assert violations(planted) == {"no proxy fence"}
+
+
 def test_each_load_needs_its_own_wait():
     ptx = built.ptx(STRAYS)
     for wait in re.finditer(r"tcgen05\.wait::ld[^;]*;", ptx):

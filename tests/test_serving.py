@@ -57,9 +57,9 @@ def test_pages_that_do_not_exist_are_not_attended(backend, name, page_size):
 EMPTY_PAGES = """
 import sys, backends, test_serving as t
 [backend] = [backend for backend in backends.NATIVE if backend.name == sys.argv[1]]
-for size in (16, 32, 64):
+for size, format in ((16, None), (32, None), (64, None), (16, "nvfp4")):
     case = t.phase("chunk", kv_heads=8, group=2)
-    t.assert_right(*t.run_on_cache(backend, case, size, holes=0.2))
+    t.assert_right(*t.run_on_cache(backend, case, size, format, holes=0.2))
 """
 
 
@@ -119,6 +119,12 @@ def test_decode(backend, sizes, budget):
 def test_quantized_caches(backend, name, format, page_size, dtype, block_size):
     case = phase(name, dtype=jnp.dtype(dtype), block_size=block_size)
     assert_right(*run_on_cache(backend, case, page_size, format, holes=0.1))
+
+
+@pytest.mark.parametrize(("format", "page_size"), [("nvfp4", 32), ("nvfp4", None), ("fp8", 256)])
+def test_quantized_rows_of_an_odd_number_of_heads(backend, format, page_size):
+    """Rows of NVFP4 then begin in the middle of a line, and the last head ends in one."""
+    assert_right(*run_on_cache(backend, phase("prefill", kv_heads=3), page_size, format, holes=0.2))
 
 
 @pytest.mark.parametrize("name", ["chunk", "decode"])

@@ -65,13 +65,16 @@ class Cache:
         return values | {"page_shift": shift, "pages": self.rows >> shift}
 
     def _map(self, base: Place, tile_rows: int) -> TensorMap:
-        """`load_block` in common/pipeline.py explains the row axes. Quantized caches ignore it."""
+        """`load_block` in common/pipeline.py explains the row axes.
+
+        A quantized head is one panel, which TMA pads with zeros if the head is narrower.
+        """
         size = min(self.page_size, tile_rows) if self.paged else tile_rows
-        panels = self.kv_heads * self._arrays["query"].shape[-1] // PANEL
-        row_bytes = 2 * PANEL * panels
+        head_bytes = self._arrays["key"].shape[-1] * self._arrays["key"].dtype.itemsize
+        panel_bytes, row_bytes = min(head_bytes, 2 * PANEL), self.kv_heads * head_bytes
         return TensorMap(
             base.plus(-size * row_bytes),
-            dims=(PANEL, size, panels, self.rows + 1),
+            dims=(panel_bytes // 2, size, row_bytes // panel_bytes, self.rows + 1),
             box=(PANEL, size, 1, 1),
-            strides=(row_bytes, 2 * PANEL, row_bytes),
+            strides=(row_bytes, panel_bytes, row_bytes),
         )

@@ -13,7 +13,10 @@ SWIZZLE_CHANNELS = 64  # 16-bit channels in a 128-byte swizzled row; wider tiles
 
 
 class Ring(NamedTuple):
-    """Slots with a `full` and an `empty` barrier each. Users count their turns from 0 upward."""
+    """Slots with a `full` and an `empty` barrier each. Users count their turns from 0 upward.
+
+    A ring that is filled from a quantized cache has a third, `fetched`, after those.
+    """
 
     barriers: cute.Tensor  # [slots, 2]
 
@@ -29,6 +32,9 @@ class Ring(NamedTuple):
     def empty(self, turn: Int32) -> cute.Pointer:
         return self.full(turn) + self.barriers.shape[0]
 
+    def fetched(self, turn: Int32) -> cute.Pointer:
+        return self.full(turn) + 2 * self.barriers.shape[0]
+
     def initialize(self, consumers: int, producers: int = 1) -> None:
         """Call from one thread, with the number of arrivals that complete each barrier."""
         for turn in range(self.barriers.shape[0]):
@@ -40,6 +46,9 @@ class Ring(NamedTuple):
 
     def wait_full(self, turn: Int32) -> None:
         cute.arch.mbarrier_wait(self.full(turn), self._phase(turn))
+
+    def wait_fetched(self, turn: Int32) -> None:
+        cute.arch.mbarrier_wait(self.fetched(turn), self._phase(turn))
 
     def publish(self, turn: Int32) -> None:
         arrive_as_warp(self.full(turn))

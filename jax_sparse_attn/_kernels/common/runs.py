@@ -6,19 +6,13 @@ import cutlass
 from cutlass import Constexpr, Int32, Int64, const_expr, cute, range_constexpr
 
 from ..signatures.forward import ROUND_WORDS, AttendTiles, Tiling
-from . import ptx
+from . import blocks, ptx
 from .pages import Chunk
-from .pipeline import (
-    SWIZZLE_CHANNELS,
-    Ring,
-    load_block,
-    load_box,
-    locate_parts,
-    make_ring,
-)
+from .pipeline import SWIZZLE_CHANNELS, Ring, load_box, locate_parts, make_ring
 from .swizzled import SwizzledTiles
 from .tiles import Run, locate_tile, read_run
 
+uniform = cute.arch.make_warp_uniform
 RUN_SLOTS = 4
 STREAMS = 8  # the parts of a round that `_shuffled` takes in turn
 
@@ -37,15 +31,16 @@ class Feed(NamedTuple):
     def query_ring(self, crew: Int32) -> Ring:
         return make_ring(self.query_barriers.iterator + 2 * crew, 1)
 
-    def initialize(
-        self, run_readers: int, block_readers: int, query_readers: int, wideners: int
-    ) -> None:
-        """Call from one thread, with the number of warps that release each ring's slots.
+    def tile(self, turn: Int32, tiles: SwizzledTiles) -> Int32:
+        return self.blocks + self.block_ring.slot(turn) * tiles.block_bytes
 
-        `wideners` is the number that fill the tiles instead of TMA, from a quantized cache.
-        """
+    def initialize(
+        self, tiles: SwizzledTiles, readers: tuple[int, int, int], wideners: int
+    ) -> None:
+        """Call from one thread, with the numbers of warps that release runs, blocks and queries."""
+        run_readers, block_readers, query_readers = readers
         self.run_ring.initialize(run_readers)
-        self.block_ring.initialize(block_readers, 1 + wideners)
+        blocks.initialize(tiles, self.block_ring, block_readers, wideners)
         for crew in range(self.query_barriers.shape[1]):
             self.query_ring(crew).initialize(query_readers)
 
@@ -56,7 +51,7 @@ class Feed(NamedTuple):
     def await_steps(self, turn: Int32) -> Int32:
         """Wait for a run, and return its number of steps."""
         self.run_ring.wait_full(turn)
-        return cute.arch.make_warp_uniform(self.read_run(turn).steps)
+        return uniform(self.read_run(turn).steps)
 
 
 class FeedLayout:
@@ -66,6 +61,7 @@ class FeedLayout:
         self.tiling, self.query_bytes = tiling, tiling.crews * tiles.query_bytes
         self.slots = slots = min(8, ring_bytes // tiles.block_bytes)
         tile_bytes = self.query_bytes + slots * tiles.block_bytes
+        barriers = blocks.barrier_count(tiles, slots)
 
         @cute.struct
         class Storage:
@@ -73,7 +69,7 @@ class FeedLayout:
             steps: cute.struct.MemRange[Int32, slots * tiling.step_words]
             runs: cute.struct.MemRange[Int32, RUN_SLOTS * len(Run._fields)]
             run_ring: cute.struct.MemRange[Int64, 2 * RUN_SLOTS]
-            block_ring: cute.struct.MemRange[Int64, 2 * slots]
+            block_ring: cute.struct.MemRange[Int64, barriers]
             query_rings: cute.struct.MemRange[Int64, 2 * tiling.crews]
 
         self.storage = Storage
@@ -127,15 +123,14 @@ def _first_step(p: AttendTiles, feed: Feed, run: Run) -> Int32:
 
 
 def _load_tile(
-    feed: Feed, turn: Int32, tensor_map: Int64, parts: tuple[Chunk, Int32], tiles: SwizzledTiles
+    p: AttendTiles, feed: Feed, name: str, turn: Int32, parts: blocks.Parts, tiles: SwizzledTiles
 ) -> None:
-    tile = feed.blocks + feed.block_ring.slot(turn) * tiles.block_bytes
-    load_block([tensor_map], *parts, tiles.block_shape, [tile], feed.block_ring.full(turn))
+    blocks.load(p, tiles, parts, {name: feed.tile(turn, tiles)}, feed.block_ring, turn)
 
 
 def _step_keys(p: AttendTiles, feed: Feed, run: Run, step: Int32, block_size: int) -> Chunk:
     address = ptx.address_of(p.steps, _first_step(p, feed, run) + step * feed.steps.shape[0])
-    block, extent = map(cute.arch.make_warp_uniform, ptx.load_words_if(True, address, 2))
+    block, extent = map(uniform, ptx.load_words_if(True, address, 2))
     return run.step_keys(block, extent, block_size)
 
 
@@ -154,12 +149,10 @@ def _load_steps(p: AttendTiles, feed: Feed, run: Run, turn: Int32, tiles: Conste
         ring.wait_empty(turn)
         if lane < words:
             feed.steps[lane, ring.slot(turn)] = word
-        if const_expr(tiles.format is None):
-            _load_tile(feed, turn, p.key_map, parts, tiles)
-        else:
-            ring.publish(turn)
+        _load_tile(p, feed, "key", turn, parts, tiles)
+        if const_expr(tiles.format is not None):  # the other warps are busy widening
             ring.wait_empty(turn + 1)
-            ring.publish(turn + 1)
+            _load_tile(p, feed, "value", turn + 1, parts, tiles)
         word = following
         turn += 2
 
@@ -170,7 +163,7 @@ def _load_values(p: AttendTiles, feed: Feed, run: Run, turn: Int32, tiles: Const
     for step in cutlass.range(run.steps, unroll=1):
         parts = locate_parts(p, _step_keys(p, feed, run, step, tiles.block_size), tiles.block_size)
         feed.block_ring.wait_empty(turn + 2 * step + 1)
-        _load_tile(feed, turn + 2 * step + 1, p.value_map, parts, tiles)
+        _load_tile(p, feed, "value", turn + 2 * step + 1, parts, tiles)
 
 
 @cute.jit
@@ -183,14 +176,10 @@ def _widen_steps(
     warp: Int32,
     warps: Constexpr,
 ) -> None:
-    ring = feed.block_ring
-    for step in cutlass.range(run.steps, unroll=1):
-        chunk = _step_keys(p, feed, run, step, tiles.block_size)
+    for _ in cutlass.range(run.steps, unroll=1):
         for i in range_constexpr(2):
-            ring.wait_empty(turn + i)
-            tile = feed.blocks + ring.slot(turn + i) * tiles.block_bytes
-            tiles.widen_block(p, ("key", "value")[i], chunk, tile, warp, warps)
-            ring.publish(turn + i)
+            target = {("key", "value")[i]: feed.tile(turn + i, tiles)}
+            blocks.widen(p, tiles, target, feed.block_ring, turn + i, warp, warps)
         turn += 2
 
 
@@ -198,18 +187,19 @@ def _widen_steps(
 def produce_runs(p: AttendTiles, feed: Feed, crews: Constexpr, tiles: Constexpr) -> None:
     """One warp's whole life. Tiles differ in cost, so blocks claim them from a counter."""
     run_turn, block_turn = Int32(0), Int32(0)
-    index = p.this_round[0] + cute.arch.block_idx()[0]
-    while index < p.this_round[ROUND_WORDS]:
+    first, end = uniform(p.this_round[0]), uniform(p.this_round[ROUND_WORDS])
+    index = first + cute.arch.block_idx()[0]
+    while index < end:
         claimed = _claim_tile(p)
-        tile, begin = locate_tile(p, _shuffled(p, index, crews), crews), Int32(0)
+        tile, begin = locate_tile(p, uniform(_shuffled(p, index, crews)), crews), Int32(0)
         while begin < tile.tokens:
-            run = read_run(p, tile, begin)
+            run = Run(*map(uniform, read_run(p, tile, begin)))
             _announce(feed, run_turn, run)
             _load_steps(p, feed, run, block_turn, tiles)
             run_turn += 1
             block_turn += 2 * run.steps
             begin = run.end
-        index = p.this_round[0] + cute.arch.grid_dim()[0] + cute.arch.shuffle_sync(claimed, 0)
+        index = first + cute.arch.grid_dim()[0] + cute.arch.shuffle_sync(claimed, 0)
     _announce(feed, run_turn, Run(*[Int32(-1)] * len(Run._fields)))
 
 
@@ -218,7 +208,7 @@ def load_queries(p: AttendTiles, feed: Feed, crews: list[Int32], tiles: Constexp
     """One warp's whole life: these crews' queries for each run, then values or widened blocks."""
     turn, block_turn = Int32(0), Int32(0)
     while feed.await_steps(turn) >= 0:
-        run = Run(*map(cute.arch.make_warp_uniform, feed.read_run(turn)))
+        run = Run(*map(uniform, feed.read_run(turn)))
         feed.run_ring.release(turn)
         for c in range_constexpr(len(crews)):
             feed.query_ring(crews[c]).wait_empty(turn)

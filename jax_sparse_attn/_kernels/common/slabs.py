@@ -12,9 +12,10 @@ import cutlass
 from cutlass import Constexpr, Int32, const_expr, cute
 
 from ..signatures.forward import ROUND_WORDS, SLAB_WORDS, AttendStrays
-from . import ptx
+from . import blocks, ptx
 from .pages import Chunk
-from .pipeline import Ring, load_block, locate_parts
+from .pipeline import Ring, locate_parts
+from .swizzled import SwizzledTiles
 
 MAX_BURST = 8  # laps; longer bursts reload fewer blocks but balance worse
 
@@ -97,17 +98,25 @@ def advance(ring: Ring, turn: Int32, slots: Int32, arrive: Constexpr) -> Int32:
     return turn
 
 
+def _load_slot(
+    p: Any, tiles: SwizzledTiles, chunk: Chunk, targets: blocks.Targets, ring: Ring, turn: Int32
+) -> None:
+    parts = locate_parts(p, chunk, tiles.block_size)
+    ring.wait_empty(turn)
+    blocks.load(p, tiles, parts, targets, ring, turn)
+
+
 @cute.jit
 def load_blocks(
     p: AttendStrays,
     share: Share,
     ring: Ring,
-    blocks: Int32,
+    first_tile: Int32,
     tiles: Constexpr,
     warp: Int32,
     warps: Constexpr,
 ) -> None:
-    """The whole life of one warp, or of several that widen. Lane i reads slab i of a burst."""
+    """The whole life of one warp, or of several that all widen. Lane i reads slab i of a burst."""
     lane = cute.arch.lane_idx()
     lap, turn = Int32(0), Int32(0)
     while share.slab(lap) < share.end_slab:
@@ -124,15 +133,13 @@ def load_blocks(
             first_key = cute.arch.make_warp_uniform(cute.arch.shuffle_sync(first_keys, source))
             head = cute.arch.make_warp_uniform(cute.arch.shuffle_sync(heads, source))
             chunk = Chunk(first_key, Int32(tiles.block_size), head)
-            key = blocks + ring.slot(turn) * 2 * tiles.block_bytes
-            value, parts = key + tiles.block_bytes, locate_parts(p, chunk, tiles.block_size)
-            ring.wait_empty(turn)
+            key = first_tile + ring.slot(turn) * 2 * tiles.block_bytes
+            targets = {"key": key, "value": key + tiles.block_bytes}
             if const_expr(tiles.format is None):
-                maps = [p.key_map, p.value_map]
-                load_block(maps, *parts, tiles.block_shape, [key, value], ring.full(turn))
+                _load_slot(p, tiles, chunk, targets, ring, turn)
             else:
-                tiles.widen_block(p, "key", chunk, key, warp, warps)
-                tiles.widen_block(p, "value", chunk, value, warp, warps)
-                ring.publish(turn)
+                if warp == 0:
+                    _load_slot(p, tiles, chunk, targets, ring, turn)
+                blocks.widen(p, tiles, targets, ring, turn, warp, warps)
             turn += 1
         lap += Int32(1) << share.burst_shift

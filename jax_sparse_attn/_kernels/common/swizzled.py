@@ -1,15 +1,12 @@
 """Tiles in shared memory as TMA writes them and as wgmma and tcgen05 read them."""
 
-import functools
 from collections.abc import Sequence
-from typing import Any
 
 from cutlass import AddressSpace, Int32, cute
 from cutlass.cute.nvgpu import OperandMajorMode
 
 from ..catalog import Variant
 from . import ptx
-from .pages import PIECE, Chunk
 from .pipeline import SWIZZLE_CHANNELS
 from .widen import Widener
 
@@ -62,15 +59,5 @@ class SwizzledTiles(Widener):
     def tile(self, address: Int32, rows: int) -> cute.Tensor:
         return swizzled_tile(self.dtype, address, rows, self.head_dim)
 
-    def transposed_block(self, address: Int32) -> cute.Tensor:
-        return transposed(self.tile(address, self.block_size))
-
-    def widen_block(
-        self, p: Any, name: str, chunk: Chunk, tile: Int32, warp: Int32, warps: int
-    ) -> None:
-        """One of some warps does its share of filling a tile from a quantized cache."""
-        place = functools.partial(chunk_offset, self.block_size)
-        pieces = warp, self.block_size // PIECE, warps
-        self.fetch_pieces(p, name, chunk, pieces, place, tile)
-        self.widen_pieces(p, name, pieces, place, tile)
-        ptx.fence_async_proxy()
+    def transposed_values(self, address: Int32) -> cute.Tensor:
+        return transposed(swizzled_tile(self.values.dtype, address, *self.block_shape))

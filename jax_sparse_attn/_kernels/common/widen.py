@@ -4,21 +4,22 @@ Tensor scales stay out of that: the keys' goes into the softmax's scale, the val
 output.
 """
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import cutlass
-from cutlass import BFloat16, Constexpr, Float32, Int32, Int64, cute
+from cutlass import BFloat16, Constexpr, Float32, Int32, Int64, const_expr, cute
 
 from ..catalog import Variant, capability
 from . import ptx
-from .pages import PIECE, Chunk, locate
+from .pages import PIECE, Chunk
 
 BITS = {None: 16, "fp8": 8, "nvfp4": 4}
 NVFP4_SHIFT = 8  # its values come out this many powers of two too small, so that none overflows
 Raw = tuple[list[Int32], Int32]  # some channels' bits, and their block scales
 Place = Callable[[Int32, Int32], Int32]  # where a row's 16-byte vector lies in shared memory
-Pieces = Sequence[Any]  # the first, the end and the step of those that a warp takes
+SCALES = 8  # the vector that holds a row's block scales, past any row's data
 
 
 def permute(a: Int32, b: Int32 | int, selector: int) -> Int32:
@@ -31,7 +32,7 @@ def interleave(a: Int32, b: Int32) -> list[Int32]:
 
 
 class Widener(ptx.Static):
-    """`name` is "key" or "value" throughout."""
+    """`name` is "key" or "value" throughout. Values and their weights have `values.dtype`."""
 
     def __init__(self, variant: Variant) -> None:
         assert variant.dtype and variant.head_dim
@@ -40,6 +41,9 @@ class Widener(ptx.Static):
         self.data_bytes = self.head_dim * self.bits // 8  # of a row in the cache
         self.has_fp8 = capability(variant.arch) >= 89
         self.mantissa, self.bias = (7, 127) if self.dtype is BFloat16 else (10, 15)
+        # fp8 becomes float16 in a quarter of the instructions, and the weights can follow suit.
+        halves = self.format == "fp8" and self.dtype is BFloat16
+        self.values = Widener(dataclasses.replace(variant, dtype="float16")) if halves else self
 
     def tensor_scale(self, p: Any, name: str) -> Float32 | float:
         if self.format is None:
@@ -53,12 +57,6 @@ class Widener(ptx.Static):
             return p
         scale = p.scale_log2 * cute.math.abs(self.tensor_scale(p, "key"))
         return p._replace(scale_log2=ptx.select(scale < 1e-37, Float32(1e-37), scale))
-
-    def sign(self, p: Any) -> Int32:
-        """The sign of the keys' tensor scale, twice in a word."""
-        scale = self.tensor_scale(p, "key")
-        sign = Float32(scale > 0.0) - Float32(scale < 0.0)
-        return ptx.pack(self.dtype, [sign, sign])[0]
 
     def multiply(self, a: Int32, b: Int32 | int) -> Int32:
         text = f"fma.rn.{ptx.SUFFIXES[self.dtype]}x2 $0, $1, $2, $3;"  # sm_80 has no bf16 mul
@@ -77,18 +75,16 @@ class Widener(ptx.Static):
         text = f"{{ .reg .b16 h<2>; mov.b32 {{h0, h1}}, $1; cvt.rn.f16x2.e4m3x2 $0, h{half}; }}"
         [pair] = ptx.asm(text, word, outputs=[Int32], pure=True)
         if self.dtype is BFloat16:
-            return ptx.pack(BFloat16, ptx.unpack(cutlass.Float16, [pair]))[0]
+            low, high = (x.bitcast(Int32) for x in ptx.unpack(cutlass.Float16, [pair]))
+            return interleave(low, high)[1]
         return pair
 
     def _from_fp4(self, word: Int32, factor: Int32) -> list[Int32]:
         """A code's three low bits, as a float's lowest exponent and highest mantissa bits."""
-        widened, place = [], self.mantissa - 1
-        for selector in (0x5410, 0x7632):
-            both = permute(word, word >> 4, selector)  # even channels low, odd ones high
-            for at in (0, 8):
-                size = both << (place - at) if place >= at else both >> (at - place)
-                bits = size & (0x70007 << place) | both << (12 - at) & -0x7FFF8000
-                widened.append(self.multiply(bits, factor))
+        place, widened = self.mantissa - 1, []
+        for byte in range(4):  # each half gets a code in bits 4 to 7, and its sign in those above
+            both = permute(word << 4, word, 0xC480 + 0x1111 * byte) << (place - 4)
+            widened.append(self.multiply(both & (0x70007 << place | -0x7FFF8000), factor))
         return widened
 
     def block_factors(self, scales: Int32) -> Int32:
@@ -98,75 +94,76 @@ class Widener(ptx.Static):
         )
 
     def widen(self, raw: Raw) -> list[Int32]:
-        """Two channels to a word, in order. NVFP4 comes eight channels at a time."""
+        """Two channels to a word, in order. NVFP4 comes 32 channels at a time."""
         words, scales = raw
         if self.format == "fp8":
             return [self._from_fp8(word, half) for word in words for half in (0, 1)]
         if self.format == "nvfp4":
-            [word] = words
-            return self._from_fp4(word, interleave(*[self.block_factors(scales)] * 2)[0])
+            factors = interleave(*[self.block_factors(scales)] * 2)
+            return [x for i in range(4) for x in self._from_fp4(words[i], factors[i // 2])]
         return words
 
     def fetch_piece(self, p: Any, name: str, piece: Chunk, place: Place) -> None:
         """A warp starts copying a piece's rows as they are. Those past its count become zeros."""
         size, first = self.data_bytes, Int64(piece.first_key) * p.kv_heads + piece.kv_head
         lane_key, vector = ptx.divide(ptx.fresh("laneid"), size // 16)
+        hint = ".L2::64B" if size == 64 else ""  # or ptxas may fetch the next head's row as well
         for key in (lane_key + i for i in range(0, PIECE, 512 // size)):
             source = getattr(p, name) + (first + key * p.kv_heads) * size + 16 * vector
-            ptx.copy_async_if(key < piece.count, place(key, vector), source)
-        if self.format == "nvfp4":  # the block scales follow a row's data
+            ptx.copy_async_if(key < piece.count, place(key, vector), source, 16, hint)
+        if self.format == "nvfp4":
             key, count = ptx.fresh("laneid") >> 1, self.head_dim // 16
             half = (ptx.fresh("laneid") & 1) * (count // 2)
             source = getattr(p, f"{name}_block_scales") + (first + key * p.kv_heads) * count + half
-            ptx.copy_async_if(key < piece.count, place(key, size // 16) + half, source, count // 2)
+            ptx.copy_async_if(key < piece.count, place(key, SCALES) + half, source, count // 2)
 
     def read(self, row: Int32, first: Int32, channels: int, place: Place) -> Raw:
         """Some channels, at most 16 bytes, of a row that was fetched."""
         byte, scales = first * self.bits >> 3, Int32(0)
         if self.format == "nvfp4":
             text = f"ld.shared.u{max(8, channels // 2)} $0, [$1];"
-            address = place(row, self.data_bytes // 16) + (first >> 4)
+            address = place(row, SCALES) + (first >> 4)
             [scales] = ptx.asm(text, address, outputs=[Int32])
         address = place(row, byte >> 4) + (byte & 15)
         return ptx.load_shared(address, channels * self.bits // 32), scales
 
     @cute.jit
-    def fetch_pieces(
-        self, p: Any, name: Constexpr, chunk: Chunk, pieces: Pieces, place: Constexpr, tile: Int32
+    def widen_rows(
+        self, p: Any, name: Constexpr, rows: Sequence[Any], place: Constexpr, tile: Int32
     ) -> None:
-        """A warp starts copying its pieces of a chunk to their rows of a tile, as one group."""
-        for piece in cutlass.range(pieces[0], pieces[1], pieces[2], unroll=1):
-            found = locate(p, chunk.after(PIECE * piece), PIECE)
-            self.fetch_piece(p, name, found, _moved(place, tile, PIECE * piece))
-        cute.arch.cp_async_commit_group()
+        """A warp widens eight fetched rows, in place, from each number in `range(*rows)` on.
 
-    @cute.jit
-    def widen_pieces(
-        self, p: Any, name: Constexpr, pieces: Pieces, place: Constexpr, tile: Int32
-    ) -> None:
-        """Wait for `fetch_pieces`, and widen in place: producers have no registers to load into."""
-        sign = self.sign(p) if cutlass.const_expr(name == "key") else None
-        cute.arch.cp_async_wait_group(0)
+        `place` gives offsets in the tile, and repeats every eight rows. Keys take the sign of their
+        tensor scale, since the softmax's scale must be positive.
+        """
+        scale = ptx.load_if(True, p.key_scale, Float32(1)) if const_expr(name == "key") else 1.0
+        widener = self if const_expr(name == "key") else self.values
+        for first in cutlass.range(rows[0], rows[1], rows[2], unroll=1):
+            widener._widen_eight(place, tile + place(first & -8, Int32(0)))
+        if const_expr(name == "key"):
+            if scale <= 0.0:
+                [sign] = ptx.pack(self.dtype, [-Float32(scale < 0.0)] * 2)
+                for first in cutlass.range(rows[0], rows[1], rows[2], unroll=1):
+                    self._multiply_eight(place, tile + place(first & -8, Int32(0)), sign)
+
+    def _own_vectors(self, place: Place, start: Int32) -> list[Int32]:
+        """A lane has a quarter of a row. Eight neighbouring lanes meet every bank."""
+        (quarter, row), count = ptx.divide(ptx.fresh("laneid"), 8), self.head_dim // 32
+        return [start + place(row, count * quarter) ^ 16 * i for i in range(count)]
+
+    def _widen_eight(self, place: Place, start: Int32) -> None:
+        (quarter, row), channels = ptx.divide(ptx.fresh("laneid"), 8), self.head_dim // 4
+        size = 128 // self.bits
+        fetched = [
+            self.read(row, channels * quarter + i, size, lambda *at: start + place(*at))
+            for i in range(0, channels, size)
+        ]
         cute.arch.sync_warp()
-        lane_row, vector = ptx.divide(ptx.fresh("laneid"), self.head_dim // 8)
-        for row in cutlass.range(0, 4, 256 // self.head_dim, unroll=1):
-            for piece in cutlass.range(pieces[0], pieces[1], pieces[2], unroll=1):
-                halves = [_moved(place, tile, PIECE * piece + i) for i in (0, 8)]
-                rows = [(half, row + lane_row + i) for i in (0, 4) for half in halves]
-                self._widen_rows(rows, vector, sign)
+        words = [word for raw in fetched for word in self.widen(raw)]
+        for i, address in enumerate(self._own_vectors(place, start)):
+            ptx.store_shared(address, words[4 * i : 4 * i + 4])
 
-    def _widen_rows(
-        self, rows: Sequence[tuple[Place, Int32]], vector: Int32, sign: Int32 | None
-    ) -> None:
-        fetched = [self.read(row, 8 * vector, 8, place) for place, row in rows]
-        cute.arch.sync_warp()
-        for (place, row), raw in zip(rows, fetched, strict=True):
-            words = self.widen(raw)
-            words = words if sign is None else [self.multiply(word, sign) for word in words]
-            ptx.store_shared(place(row, vector), words)
-
-
-def _moved(place: Place, tile: Int32, first_row: Int32) -> Place:
-    """Addresses from a row on that is a multiple of 8, where every layout repeats."""
-    start = tile + place(first_row & -8, Int32(0))
-    return lambda row, vector: start + place(row, vector)
+    def _multiply_eight(self, place: Place, start: Int32, factor: Int32) -> None:
+        for address in self._own_vectors(place, start):
+            words = ptx.load_shared(address, 4)
+            ptx.store_shared(address, [self.multiply(word, factor) for word in words])

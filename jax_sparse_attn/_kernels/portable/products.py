@@ -13,16 +13,12 @@ from cutlass import Boolean, Int32, cute
 from ..catalog import Variant
 from ..common import fragments, gather, mma, startup
 from ..common.fragments import Rows
-from ..common.pages import PIECE, Chunk
-from ..common.widen import Pieces, Widener
+from ..common.pages import PIECE, Chunk, locate
+from ..common.widen import Widener
 
 CHUNK = 64  # keys
 ROWS = 64
 uniform = cute.arch.make_warp_uniform  # lets a value live in the warp's uniform registers
-
-
-def _own_pieces() -> Pieces:
-    return startup.warp_number(), CHUNK // PIECE, 4
 
 
 class Products(Widener):
@@ -48,14 +44,18 @@ class Products(Widener):
         if self.format is None:
             gather.copy_block(p, getattr(p, name), chunk, shape, self.threads, place, tile)
         else:
-            self.fetch_pieces(p, name, chunk, _own_pieces(), place, tile)
+            first = PIECE * startup.warp_number()  # a piece each
+            piece, start = locate(p, chunk.after(first), PIECE), tile + first * self.row_bytes
+            self.fetch_piece(p, name, piece, lambda *at: start + place(*at))
+            cute.arch.cp_async_commit_group()
 
     def await_chunk(self, p: Any, name: str, tile: Int32) -> None:
         """Finish `load_chunk`. Call once for each, from all threads."""
-        if self.format is None:
-            cute.arch.cp_async_wait_group(0)
-        else:
-            self.widen_pieces(p, name, _own_pieces(), mma.place(self.head_dim), tile)
+        cute.arch.cp_async_wait_group(0)
+        if self.format:
+            cute.arch.sync_warp()
+            first = PIECE * startup.warp_number()
+            self.widen_rows(p, name, (first, first + PIECE, 8), mma.place(self.head_dim), tile)
         cute.arch.sync_threads()
 
     def begin(self, p: Any, tiles: Int32, sources: Int32, first: Chunk) -> list[Int32]:
@@ -90,6 +90,6 @@ class Products(Widener):
             self.load_chunk(p, "key", chunks[1], tiles)
         if busy:
             fragments.softmax_step(rows, scores, wanted, limits, holes, p.scale_log2)
-            weights = fragments.round_weights(scores, self.dtype)
-            values = mma.Tile(tiles + self.tile_bytes, self.head_dim, self.dtype)
+            weights = fragments.round_weights(scores, self.values.dtype)
+            values = mma.Tile(tiles + self.tile_bytes, self.head_dim, self.values.dtype)
             mma.add_product(rows.sums, weights, values)

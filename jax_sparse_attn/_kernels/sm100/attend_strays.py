@@ -22,7 +22,7 @@ from cutlass import Int32, Int64, cute, range_constexpr
 from cutlass.memory import SmemAllocator
 
 from ..catalog import Variant
-from ..common import fragments, gather, partials, ptx, slabs, startup
+from ..common import blocks, fragments, gather, partials, ptx, slabs, startup
 from ..common.pipeline import Ring, make_ring
 from ..common.slabs import Lookup, Share
 from ..common.swizzled import chunk_offset
@@ -48,7 +48,7 @@ class Kernel:
         @cute.struct
         class Shared:
             tiles: cute.struct.Align[cute.struct.MemRange[cutlass.Uint8, tile_bytes], 1024]
-            ring: cute.struct.MemRange[Int64, 2 * slots]
+            ring: cute.struct.MemRange[Int64, blocks.barrier_count(products, slots)]
             handoffs: cute.struct.MemRange[Int64, 2 * CREWS]
             tensor_memory: cute.struct.MemRange[Int32, 1]
 
@@ -58,18 +58,18 @@ class Kernel:
     def run(self, p: AttendStrays) -> None:
         warp = startup.warp_number()
         shared = SmemAllocator().allocate(self.shared)
-        blocks, handoffs = shared.tiles.data_ptr().toint(), shared.handoffs.data_ptr()
+        keys, handoffs = shared.tiles.data_ptr().toint(), shared.handoffs.data_ptr()
         ring = make_ring(shared.ring.data_ptr(), self.slots)
         allocation = shared.tensor_memory.get_tensor(cute.make_layout(1))
         if cute.arch.thread_idx()[0] == 0:
-            ring.initialize(CREWS, self.loaders)
+            blocks.initialize(self.products, ring, CREWS, self.loaders)
             for i in range_constexpr(CREWS):
                 make_ring(handoffs + 2 * i, 1).initialize(4)
         base = tmem.allocate(allocation, warp, OWNER)
 
         crew = ptx.select(warp < ISSUER, warp >> 2, warp & 1)
         address, handoff = base + crew * tmem.CREW_COLUMNS, make_ring(handoffs + 2 * crew, 1)
-        queries = blocks + self.slots * 2 * self.products.block_bytes
+        queries = keys + self.slots * 2 * self.products.block_bytes
         query = queries + crew * self.products.query_bytes
         if warp < ISSUER:
             cute.arch.setmaxregister_increase(CONSUMER_REGISTERS)
@@ -81,9 +81,9 @@ class Kernel:
             cute.arch.setmaxregister_decrease(PRODUCER_REGISTERS)
             share = slabs.make_share(p, CREWS)
             if warp < BLOCK_LOADER:
-                self.issue(p, share, ring, blocks, handoff, address, query, crew)
+                self.issue(p, share, ring, keys, handoff, address, query, crew)
             elif warp < BLOCK_LOADER + self.loaders:
-                slabs.load_blocks(p, share, ring, blocks, self.products, warp & 1, self.loaders)
+                slabs.load_blocks(p, share, ring, keys, self.products, warp & 1, self.loaders)
             tmem.sync_threads()
             if warp == OWNER:
                 tmem.free(base)
@@ -94,7 +94,7 @@ class Kernel:
         p: AttendStrays,
         share: Share,
         ring: Ring,
-        blocks: Int32,
+        keys: Int32,
         handoff: Ring,
         address: Int32,
         query: Int32,
@@ -105,7 +105,7 @@ class Kernel:
             before, after = slabs.slots_around(starts, crew)
             starts = share.starts(p, lap + 1)
             turn = slabs.advance(ring, turn, before, tmem.commit)
-            key = blocks + ring.slot(turn) * 2 * self.products.block_bytes
+            key = keys + ring.slot(turn) * 2 * self.products.block_bytes
             tmem.await_crew(handoff, 2 * lap + 1)
             self.products.scores(address, query, key)
             tmem.commit(handoff.full(0))
@@ -158,7 +158,7 @@ class Kernel:
             scores, results = tmem.load(addresses, products.block_size), []
             for i in range_constexpr(len(STRIPS)):
                 results.append(fragments.softmax_block(scores[i], p.scale_log2))
-                tmem.store_weights(addresses[i], scores[i], products.dtype)
+                tmem.store_weights(addresses[i], scores[i], products.values.dtype)
             tmem.await_stores()
             tmem.hand_over(handoff)
 

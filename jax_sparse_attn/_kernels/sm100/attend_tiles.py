@@ -7,7 +7,8 @@ core works for the other.
                  of a run the merge and the output
     warps 8, 9   issue one crew's products each, and skip the steps that it does not want
     warp 10      claims tiles, announces their runs and loads keys (common/runs.py)
-    warp 11      loads queries and values, widens quantized blocks, and owns the tensor memory
+    warp 11      loads queries and values, and owns the tensor memory; with a quantized cache
+                 warp 10 loads values, and this one widens (common/blocks.py)
 
     ring         guards                            full after            empty after
     run_ring     the description of a run          warp 10               the other 11 warps
@@ -61,7 +62,6 @@ class Kernel:
         assert variant.family
         self.products = Products(variant)
         self.layout = runs.FeedLayout(variant.family.tiling, self.products, RING_BYTES)
-        self.wideners = 1 if variant.cache else 0
 
         @cute.struct
         class Shared:
@@ -80,7 +80,7 @@ class Kernel:
         messages = shared.messages.get_tensor(cute.make_layout((MASK_WORDS + 2, CREWS)))
         allocation = shared.tensor_memory.get_tensor(cute.make_layout(1))
         if cute.arch.thread_idx()[0] == 0:
-            feed.initialize(11, CREWS, 1, self.wideners)
+            feed.initialize(self.products, (11, CREWS, 1), wideners=1)
             for i in range_constexpr(CREWS):
                 make_ring(handoffs + 2 * i, 1).initialize(consumers=4, producers=2)
         base = tmem.allocate(allocation, warp, QUERY_LOADER)
@@ -202,7 +202,7 @@ class Kernel:
             limits = [keys - block * size for keys in visible[i]]
             wanted = strips[i].wanted(low, high)
             fragments.softmax_step(rows[i], scores[i], wanted, limits, holes, p.scale_log2)
-            tmem.store_weights(addresses[i], scores[i], self.products.dtype)
+            tmem.store_weights(addresses[i], scores[i], self.products.values.dtype)
         tmem.await_stores()
 
     @cute.jit

@@ -49,5 +49,5 @@ class Products(SwizzledTiles):
 
     def weigh_values(self, crew_address: Int32, value: Int32, accumulate: Boolean | bool) -> None:
         """The sums (+)= P @ V, with P where the scores were."""
-        b = self.transposed_block(value)
+        b = self.transposed_values(value)
         multiply(crew_address + SUMS, crew_address, b, self.rows, accumulate)

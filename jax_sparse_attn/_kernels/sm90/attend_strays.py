@@ -14,7 +14,7 @@ from cutlass import Int32, Int64, cute
 from cutlass.memory import SmemAllocator
 
 from ..catalog import Variant
-from ..common import fragments, gather, mma, partials, ptx, slabs, startup
+from ..common import blocks, fragments, gather, mma, partials, ptx, slabs, startup
 from ..common.pipeline import Ring, arrive_as_warp, make_ring
 from ..common.slabs import Share
 from ..signatures.forward import AttendStrays
@@ -39,7 +39,7 @@ class Kernel:
         @cute.struct
         class Shared:
             tiles: cute.struct.Align[cute.struct.MemRange[cutlass.Uint8, tile_bytes], 1024]
-            ring: cute.struct.MemRange[Int64, 2 * slots]
+            ring: cute.struct.MemRange[Int64, blocks.barrier_count(products, slots)]
 
         self.shared, self.shared_bytes = Shared, ptx.struct_bytes(Shared)
 
@@ -47,25 +47,25 @@ class Kernel:
     def run(self, p: AttendStrays) -> None:
         warp = startup.warp_number()
         shared = SmemAllocator().allocate(self.shared)
-        blocks = shared.tiles.data_ptr().toint()
+        keys = shared.tiles.data_ptr().toint()
         ring = make_ring(shared.ring.data_ptr(), self.slots)
         if cute.arch.thread_idx()[0] == 0:
-            ring.initialize(4 * CREWS, self.loaders)
+            blocks.initialize(self.products, ring, 4 * CREWS, self.loaders)
         startup.publish_barriers()
 
         share = slabs.make_share(p, CREWS)
         if warp < BLOCK_LOADER:
             cute.arch.setmaxregister_increase(CONSUMER_REGISTERS)
-            self.attend(self.products.rescaled(p), share, ring, blocks, warp)
+            self.attend(self.products.rescaled(p), share, ring, keys, warp)
         else:
             cute.arch.setmaxregister_decrease(PRODUCER_REGISTERS)
             if warp < BLOCK_LOADER + self.loaders:
-                slabs.load_blocks(p, share, ring, blocks, self.products, warp & 3, self.loaders)
+                slabs.load_blocks(p, share, ring, keys, self.products, warp & 3, self.loaders)
 
     @cute.jit
-    def attend(self, p: AttendStrays, share: Share, ring: Ring, blocks: Int32, warp: Int32) -> None:
+    def attend(self, p: AttendStrays, share: Share, ring: Ring, keys: Int32, warp: Int32) -> None:
         products, crew, first_row = self.products, warp >> 2, (warp & 3) * 16
-        tile = blocks + self.slots * 2 * products.block_bytes + warp * self.strip_bytes
+        tile = keys + self.slots * 2 * products.block_bytes + warp * self.strip_bytes
         row, lap, turn = first_row + (cute.arch.lane_idx() & 15), Int32(0), Int32(-1)
         current, following = share.look_up(p, 0, crew, row), share.look_up(p, 1, crew, row)
         gather.gather_strip(p.query, current.source(p, row), products.head_dim, tile)
@@ -76,10 +76,10 @@ class Kernel:
             gather.gather_strip(p.query, following.source(p, row), products.head_dim, tile)
             current, following = following, share.look_up(p, lap + 2, crew, row)
 
-            key = blocks + ring.slot(turn) * 2 * products.block_bytes
+            key = keys + ring.slot(turn) * 2 * products.block_bytes
             scores, sums = products.scores(query, key), fragments.accumulator(products.head_dim)
             results = fragments.softmax_block(scores, p.scale_log2)
-            weights = fragments.round_weights(scores, products.dtype)
+            weights = fragments.round_weights(scores, products.values.dtype)
             # Passes at once, but its loop ends a basic block. Without that the compiler moves the
             # softmax in among the next products, runs out of registers and serializes them.
             ptx.keep(*weights, *results[0], *results[1])

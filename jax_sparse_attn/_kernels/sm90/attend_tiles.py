@@ -5,8 +5,8 @@ The grid is persistent, with four warpgroups in a block.
     warps 0-11   three crews of 64 rows. Each runs product, softmax, product in series and skips
                  the steps that it does not want; the other two keep the tensor cores busy.
     warp 12      claims tiles, announces their runs and loads keys (common/runs.py)
-    warps 13-15  load one crew's queries each. Warp 13 loads values, or all three widen the blocks
-                 of a quantized cache.
+    warps 13-15  load one crew's queries each. Warp 13 loads values; with a quantized cache warp 12
+                 does, and all three widen (common/blocks.py).
 
     ring         guards                               full after       empty after
     run_ring     the description of a run             warp 12          the other 15 warps
@@ -42,7 +42,6 @@ class Kernel:
         assert variant.family
         self.products = Products(variant)
         self.layout = runs.FeedLayout(variant.family.tiling, self.products, RING_BYTES)
-        self.wideners = CREWS if variant.cache else 0
         self.shared_bytes = ptx.struct_bytes(self.layout.storage)
 
     @cute.jit
@@ -50,7 +49,7 @@ class Kernel:
         warp = startup.warp_number()
         feed = self.layout.open(SmemAllocator().allocate(self.layout.storage))
         if cute.arch.thread_idx()[0] == 0:
-            feed.initialize(5 * CREWS, 4 * CREWS, 4, self.wideners)
+            feed.initialize(self.products, (5 * CREWS, 4 * CREWS, 4), wideners=CREWS)
         startup.publish_barriers()
 
         if warp < RUN_LOADER:
@@ -110,7 +109,7 @@ class Kernel:
             limits = [keys - block * products.block_size for keys in visible]
             wanted = strip.wanted(low, high)
             fragments.softmax_step(rows, scores, wanted, limits, holes, p.scale_log2)
-            weights = fragments.round_weights(scores, products.dtype)
+            weights = fragments.round_weights(scores, products.values.dtype)
             ring.wait_full(turn + 1)
             value = feed.blocks + ring.slot(turn + 1) * products.block_bytes
             products.weigh_values(rows.sums, weights, value, accumulate=True)

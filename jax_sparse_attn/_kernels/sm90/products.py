@@ -25,5 +25,5 @@ class Products(SwizzledTiles):
         self, sums: cute.Tensor, weights: Sequence[Int32], value: Int32, accumulate: bool
     ) -> None:
         """`sums` (+)= P @ V."""
-        wgmma.start(sums, weights, self.transposed_block(value), accumulate)
+        wgmma.start(sums, weights, self.transposed_values(value), accumulate)
         wgmma.wait()

@@ -1,7 +1,8 @@
 """Block selection: dot products, each block's maximum and a running top-k, in one pass.
 
     warps 0-11   three crews of 64 rows, with their queries in registers
-    warp 12      loads keys, 128 a step; from an fp8 cache, warps 12-15 widen them
+    warp 12      loads keys, 128 a step
+    warps 13-15  widen them, if they are fp8 (common/blocks.py)
 
 One ring guards the tiles of keys and their holes. Every warp finds the tile's runs for itself.
 """
@@ -11,14 +12,14 @@ from cutlass import Int32, Int64, const_expr, cute
 from cutlass.memory import SmemAllocator
 
 from ..catalog import Variant
-from ..common import ptx, ranking, startup
+from ..common import blocks, ptx, ranking, startup
 from ..common.pages import find_holes
-from ..common.pipeline import Ring, load_block, locate_parts, make_ring
+from ..common.pipeline import Ring, locate_parts, make_ring
 from ..common.ranking import Tile
 from ..signatures.indexer import STEP_KEYS, ScoreBlocks
 from .products import CONSUMER_REGISTERS, PRODUCER_REGISTERS, Products
 
-CREWS, SLOTS = 3, 6
+CREWS, WIDENERS, SLOTS = 3, 3, 6
 TILE_ROWS = 64 * CREWS
 
 
@@ -28,13 +29,13 @@ class Kernel(Products):
 
     def __init__(self, variant: Variant) -> None:
         super().__init__(variant)
-        self.loaders, size = 4 if self.format else 1, SLOTS * self.block_bytes
+        size, barriers = SLOTS * self.block_bytes, blocks.barrier_count(self, SLOTS)
 
         @cute.struct
         class Shared:
             tiles: cute.struct.Align[cute.struct.MemRange[cutlass.Uint8, size], 1024]
             holes: cute.struct.MemRange[Int32, SLOTS]
-            ring: cute.struct.MemRange[Int64, 2 * SLOTS]
+            ring: cute.struct.MemRange[Int64, barriers]
 
         self.shared, self.shared_bytes = Shared, ptx.struct_bytes(Shared)
 
@@ -48,7 +49,7 @@ class Kernel(Products):
         tile = ranking.locate_tile(p, ranking.this_job(p)[0], TILE_ROWS)
         crews = (tile.end_row - tile.first_row + 63) >> 6  # the others have no rows
         if cute.arch.thread_idx()[0] == 0:
-            ring.initialize(4 * crews, self.loaders)
+            blocks.initialize(self, ring, 4 * crews, WIDENERS)
         startup.publish_barriers()
 
         if warp < 4 * CREWS:
@@ -57,12 +58,14 @@ class Kernel(Products):
                 self.rank(p, tile, ring, keys, holes, 16 * warp)
         else:
             cute.arch.setmaxregister_decrease(PRODUCER_REGISTERS)
-            if warp & 3 < self.loaders:
-                self.load_keys(p, tile, ring, keys, holes, warp & 3)
+            if warp & 3 == 0:
+                self.load_keys(p, tile, ring, keys, holes)
+            elif const_expr(self.format is not None):
+                self.widen_keys(p, tile, ring, keys, (warp & 3) - 1)
 
     @cute.jit
     def load_keys(
-        self, p: ScoreBlocks, tile: Tile, ring: Ring, keys: Int32, holes: cute.Tensor, warp: Int32
+        self, p: ScoreBlocks, tile: Tile, ring: Ring, keys: Int32, holes: cute.Tensor
     ) -> None:
         begin, last = tile.tokens(p)
         turn = Int32(0)
@@ -74,11 +77,19 @@ class Kernel(Products):
                 found, parts = find_holes(p, chunk), locate_parts(p, chunk, STEP_KEYS)
                 ring.wait_empty(turn)
                 holes[ring.slot(turn)] = found
-                if const_expr(self.format is None):
-                    load_block([p.key_map], *parts, self.block_shape, [at], ring.full(turn))
-                else:
-                    self.widen_block(p, "key", chunk, at, warp, self.loaders)
-                    ring.publish(turn)
+                blocks.load(p, self, parts, {"key": at}, ring, turn)
+                turn += 1
+            begin = sweep.end
+
+    @cute.jit
+    def widen_keys(self, p: ScoreBlocks, tile: Tile, ring: Ring, keys: Int32, warp: Int32) -> None:
+        begin, last = tile.tokens(p)
+        turn = Int32(0)
+        while begin < last:
+            sweep = ranking.next_sweep(p, begin, last)
+            for _ in cutlass.range(sweep.first_step, sweep.end_step, unroll=1):
+                at = keys + ring.slot(turn) * self.block_bytes
+                blocks.widen(p, self, {"key": at}, ring, turn, warp, WIDENERS)
                 turn += 1
             begin = sweep.end
 
