@@ -36,7 +36,7 @@ demo: .venv-demo/installed ## Check and time the main job, compiling only for th
 	.venv-demo/bin/python -P -m jax_sparse_attn
 
 test: .venv/installed ## Build every kernel and run the tests; ARGS="--level full" adds GPU cases
-	.venv/bin/pytest -n auto --maxprocesses 8 --dist loadgroup $(ARGS)
+	OMP_NUM_THREADS=1 .venv/bin/pytest -n auto --maxprocesses 8 --dist loadgroup $(ARGS)
 
 versions: | build ## Run the CPU tests on one wheel, with the oldest jax and with the newest
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 12) and "set PYTHON to 3.12 or later, which the newest jax needs")'

@@ -149,7 +149,7 @@ def test_deterministic_gradients_repeat(kernels):
     [
         (70_000, 1, 2, 64),
         (1, 70_000, 2, 64),
-        pytest.param(1, 270_000, 64, 128, marks=pytest.mark.full),
+        pytest.param(1, 270_000, 64, 128, marks=pytest.mark.large),
     ],
 )
 def test_large_grids_and_offsets(kernels, batch, queries, heads, head_dim):
