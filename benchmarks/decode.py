@@ -19,7 +19,7 @@ BYTES = {None: 2, "fp8": 1, "nvfp4": 9 / 16}
 
 
 def _stored(x: jax.Array, format: Any) -> Any:
-    return jax.jit(partial(jsa.quantize, format=format))(x) if format else x
+    return jsa.quantize(x, format) if format else x
 
 
 def decode(

@@ -167,7 +167,6 @@ def quantize(x: ArrayLike, format: Format, *, tensor_scale: ArrayLike | None = N
 
 
 @functools.partial(jax.jit, static_argnums=2)
-@default_promotion()
 def _quantize(values: jax.Array, scale: jax.Array | None, format: Format) -> Quantized:
     """Jitted, so that an eager call makes no float32 copies of a whole pool."""
     values = values.astype(jnp.float32)

@@ -121,7 +121,7 @@ class Widener(ptx.Static):
         """Some channels, at most 16 bytes, of a row that was fetched."""
         byte, scales = first * self.bits >> 3, Int32(0)
         if self.format == "nvfp4":
-            text = f"ld.shared.u{max(8, channels // 2)} $0, [$1];"
+            text = f"ld.shared.u{channels // 2} $0, [$1];"
             address = place(row, SCALES) + (first >> 4)
             [scales] = ptx.asm(text, address, outputs=[Int32])
         address = place(row, byte >> 4) + (byte & 15)

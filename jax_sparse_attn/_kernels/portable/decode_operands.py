@@ -16,7 +16,7 @@ from cutlass import Float32, Int32, Int64, cute
 from ..catalog import Variant
 from ..common import fragments, ptx, softmax
 from ..common.pages import PIECE, Chunk
-from ..common.widen import SCALES, Place, Raw, Widener, interleave, permute
+from ..common.widen import Place, Raw, Widener, interleave, permute
 
 _HEADROOM = 2.0**13  # a scaled row's largest value lies between this and twice that
 
@@ -60,7 +60,7 @@ class DecodeOperands(Widener):
         size = self.data_bytes
 
         def place(row: Int32, vector: Int32 | int) -> Int32:
-            if vector is SCALES:
+            if isinstance(vector, int):  # only SCALES is a constant
                 return tile + PIECE * size + row * (self.head_dim // 16)
             swizzle = row & 6 ^ (row & 1) * 4 if size >= 128 else row & 6
             return tile + (row * size + 16 * vector ^ 16 * swizzle)

@@ -123,7 +123,7 @@ class Kernel:
                 taken = cute.arch.vote_any_sync((lane < MASK_WORDS) & (word != 0))
                 if taken:
                     tmem.fence_after_sync()
-                    self.products.scores(crew.address, query, self.block(feed, block_turn))
+                    self.products.scores(crew.address, query, feed.tile(block_turn, self.products))
                     self.send(crew, word)
                     sent += 1
                 tmem.commit(ring.empty(block_turn))
@@ -132,7 +132,7 @@ class Kernel:
                 ring.wait_full(block_turn + 1)
                 if taken:
                     tmem.await_crew(crew.handoff, sent)
-                    value = self.block(feed, block_turn + 1)
+                    value = feed.tile(block_turn + 1, self.products)
                     self.products.weigh_values(crew.address, value, sent - first > 1)
                 tmem.commit(ring.empty(block_turn + 1))
                 block_turn += 2
@@ -141,9 +141,6 @@ class Kernel:
             tmem.await_crew(crew.handoff, sent)
             turn += 1
             steps = feed.await_steps(turn)
-
-    def block(self, feed: Feed, turn: Int32) -> Int32:
-        return feed.blocks + feed.block_ring.slot(turn) * self.products.block_bytes
 
     @cute.jit
     def send(self, crew: Crew, word: Int32) -> None:

@@ -102,7 +102,7 @@ class Kernel:
         low, high = feed.steps[2 + 2 * strip.crew, slot], feed.steps[3 + 2 * strip.crew, slot]
         if cute.arch.vote_any_sync(low | high != 0):
             query = feed.queries + strip.crew * products.query_bytes
-            scores = products.scores(query, feed.blocks + slot * products.block_bytes)
+            scores = products.scores(query, feed.tile(turn, products))
             ring.release(turn)
             if last:
                 query_ring.release(0)
@@ -111,7 +111,7 @@ class Kernel:
             fragments.softmax_step(rows, scores, wanted, limits, holes, p.scale_log2)
             weights = fragments.round_weights(scores, products.values.dtype)
             ring.wait_full(turn + 1)
-            value = feed.blocks + ring.slot(turn + 1) * products.block_bytes
+            value = feed.tile(turn + 1, products)
             products.weigh_values(rows.sums, weights, value, accumulate=True)
         else:
             ring.release(turn)
