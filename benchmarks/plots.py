@@ -44,21 +44,17 @@ def measure(directory: Path) -> Path:
 
 
 def load(directory: Path) -> Results:
-    """Each run's records by case, and under "devices" the card that each run came from."""
+    """Each run's records by case, and the "device" that they came from."""
     runs = {name: json.loads((directory / f"{name}.json").read_text()) for name in RUNS}
     cases = {
         name: {record["case"]: record for record in run["cases"]} for name, run in runs.items()
     }
-    return cases | {"devices": {name: run["device"] for name, run in runs.items()}}
+    return cases | {"device": " and ".join(sorted({run["device"] for run in runs.values()}))}
 
 
-def _cards(results: Results, *runs: str) -> str:
-    return " and ".join(sorted({results["devices"][run] for run in runs}))
-
-
-def _axes(title: str, cards: str, **labels: Any) -> Any:
+def _axes(results: Results, title: str, **labels: Any) -> Any:
     axes = plt.subplots(figsize=(7.5, 3.6), dpi=90, layout="constrained")[1]
-    axes.set(title=f"{title} ({cards})", **labels)
+    axes.set(title=f"{title} ({results['device']})", **labels)
     axes.spines[["top", "right"]].set_visible(False)
     return axes
 
@@ -68,8 +64,7 @@ def _ms(record: Any, what: str = "ours") -> float:
 
 
 def headline(results: Results) -> None:
-    axes = _axes("Forward at 32,768 tokens", _cards(results, "forward"), ylabel="ms")
-    names = DEFAULT_CASES[:3]
+    axes, names = _axes(results, "Forward at 32,768 tokens", ylabel="ms"), DEFAULT_CASES[:3]
     ours, dense = ([_ms(results["forward"][n], what) for n in names] for what in ("ours", "dense"))
     for i, (label, times) in enumerate({"ours": ours, **PEERS, "dense cuDNN": dense}.items()):
         bars = axes.bar(np.arange(3) + (i - 2.5) * 0.15, times, 0.14, label=label)
@@ -80,12 +75,7 @@ def headline(results: Results) -> None:
 
 def against_length(results: Results) -> None:
     axes = _axes(
-        "Forward against length",
-        _cards(results, "sweep"),
-        xlabel="tokens",
-        ylabel="ms",
-        xscale="log",
-        yscale="log",
+        results, "Forward against length", xlabel="tokens", ylabel="ms", xscale="log", yscale="log"
     )
     points = {1024 * n: results["sweep"][f"tokens{n}k"] for n in (1, 2, 8, 32, 128)}
     for what in ("ours", "portable", "dense"):
@@ -113,11 +103,11 @@ def against_overlap(results: Results) -> None:
     panels["rate"].set(
         xlabel="distinct blocks among 8 neighbours", ylabel="TFLOP/s", xlim=(0, 85), ylim=(0, 700)
     )
-    figure.suptitle(f"Throughput against overlap ({_cards(results, 'forward')})")
+    figure.suptitle(f"Throughput against overlap ({results['device']})")
 
 
 def by_kernel(results: Results) -> None:
-    axes = _axes("Time by kernel", _cards(results, "forward", "backward"), xlabel="ms")
+    axes = _axes(results, "Time by kernel", xlabel="ms")
     records = {name: results["forward"][name] for name in DEFAULT_CASES}
     records |= {f"{name}, with backward": record for name, record in results["backward"].items()}
     left, main = np.zeros(len(records)), ("attend_tiles", "attend_strays", "attend_backward")
@@ -133,9 +123,7 @@ def by_kernel(results: Results) -> None:
 
 
 def workspace(results: Results) -> None:
-    axes = _axes(
-        "Temporary memory of the forward", _cards(results, "forward", "long"), xlabel="GiB"
-    )
+    axes = _axes(results, "Temporary memory of the forward", xlabel="GiB")
     records = results["forward"] | results["long"]
     axes.barh(list(records), [record["workspace_bytes"] / 2**30 for record in records.values()])
     axes.axvline(2, color="k", linestyle=":", label="max_workspace_bytes")
@@ -144,12 +132,11 @@ def workspace(results: Results) -> None:
 
 
 def _copy_rate(results: Results) -> float:
-    device = results["devices"]["decode"]
-    return next((rate for card, rate in COPY_RATE.items() if card in device), np.nan)
+    return next((rate for card, rate in COPY_RATE.items() if card in results["device"]), np.nan)
 
 
 def decode_bandwidth(results: Results) -> None:
-    axes = _axes("Decode", _cards(results, "decode"), ylabel="TB/s of listed keys and values")
+    axes = _axes(results, "Decode", ylabel="TB/s of listed keys and values")
     records = {name: record for name, record in results["decode"].items() if record["read_bytes"]}
     bars = axes.bar(
         list(records), [r["read_bytes"] / r["seconds"]["ours"] / 1e12 for r in records.values()]
@@ -161,11 +148,8 @@ def decode_bandwidth(results: Results) -> None:
 
 
 def roofline(results: Results) -> None:
-    runs, shares = ("forward", "backward", "indexer", "token_sparse", "decode"), {}
-    axes = _axes(
-        "Roofline", _cards(results, *runs), xlabel="% of the sustained matrix or copy rate"
-    )
-    for run in runs:
+    axes, shares = _axes(results, "Share of the sustained matrix or copy rate", xlabel="%"), {}
+    for run in ("forward", "backward", "indexer", "token_sparse", "decode"):
         for name, record in results[run].items():
             if bound := record["flops"] / SUSTAINED_FLOPS or record.get(
                 "read_bytes", 0
