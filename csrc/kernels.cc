@@ -11,38 +11,49 @@ namespace jax_sparse_attn {
 namespace {
 
 struct Entry {
-  Kernel kernel;
+  const Kernel kernel;
   CUkernel handle = nullptr;  // independent of any device
   std::map<CUdevice, LoadedKernel> loaded{};
 };
 
+// Never held across a call to the driver. Loading can wait for a device, which can be waiting in a
+// collective for another device, whose thread must be able to load and launch meanwhile. Threads
+// that race both load, which costs a little memory once.
 std::mutex mutex;
 std::map<std::string, Entry, std::less<>> entries;
 
-LoadedKernel LoadOn(CUdevice device, Entry& entry) {
-  const Kernel& kernel = entry.kernel;
-  if (!entry.handle) {
-    int version;
-    CU(cuDriverGetVersion, &version);
-    if (version < 12000) {
-      throw std::runtime_error("the NVIDIA driver supports CUDA " + std::to_string(version / 1000) +
-                               "." + std::to_string(version % 1000 / 10) +
-                               "; install one that supports CUDA 12 or later");
-    }
-    CUlibrary library;
-    CU(cuLibraryLoadData, &library, kernel.cubin.data(), nullptr, nullptr, 0, nullptr, nullptr, 0);
-    CU(cuLibraryGetKernel, &entry.handle, library, kernel.symbol.c_str());
+std::string CudaVersion(int version) {
+  return "CUDA " + std::to_string(version / 1000) + "." + std::to_string(version % 1000 / 10);
+}
+
+CUkernel LoadCubin(const Kernel& kernel) {
+  int version;
+  CU(cuDriverGetVersion, &version);
+  if (version < kernel.driver.cuda) {
+    throw std::runtime_error("the NVIDIA driver supports " + CudaVersion(version) +
+                             ", but the kernels for this GPU need " +
+                             CudaVersion(kernel.driver.cuda) + "; install driver " +
+                             std::to_string(kernel.driver.release) + " or later");
   }
+  CUlibrary library;
+  CUkernel handle;
+  CU(cuLibraryLoadData, &library, kernel.cubin.data(), nullptr, nullptr, 0, nullptr, nullptr, 0);
+  CU(cuLibraryGetKernel, &handle, library, kernel.symbol.c_str());
+  return handle;
+}
+
+LoadedKernel LoadOn(CUdevice device, const Kernel& kernel, CUkernel handle) {
   CUfunction function;
-  int sms, resident;
-  CU(cuKernelGetFunction, &function, entry.handle);
+  int sms, major, resident;
+  CU(cuKernelGetFunction, &function, handle);
   CU(cuKernelSetAttribute, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, kernel.shared_bytes,
-     entry.handle, device);
+     handle, device);
   CU(cuDeviceGetAttribute, &sms, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, device);
+  CU(cuDeviceGetAttribute, &major, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device);
   CU(cuOccupancyMaxActiveBlocksPerMultiprocessor, &resident, function, kernel.threads,
      kernel.shared_bytes);
   const unsigned per_sm = std::min<unsigned>(std::max(resident, 1), kernel.blocks_per_sm);
-  return {&kernel, function, per_sm ? per_sm * sms : INT_MAX};
+  return {&kernel, function, per_sm ? per_sm * sms : INT_MAX, major >= 10};
 }
 
 }  // namespace
@@ -53,7 +64,9 @@ void RegisterKernel(std::string name, Kernel kernel) {
 }
 
 LoadedKernel LoadKernel(std::string_view name) try {
-  std::lock_guard lock(mutex);
+  CUdevice device;
+  CU(cuCtxGetDevice, &device);
+  std::unique_lock lock(mutex);
   const auto found = entries.find(name);
   if (found == entries.end()) {
     throw std::runtime_error(
@@ -61,10 +74,14 @@ LoadedKernel LoadKernel(std::string_view name) try {
         "jax_sparse_attn, so lower or export it again");
   }
   Entry& entry = found->second;
-  CUdevice device;
-  CU(cuCtxGetDevice, &device);
-  if (!entry.loaded.contains(device)) entry.loaded.emplace(device, LoadOn(device, entry));
-  return entry.loaded.at(device);
+  if (entry.loaded.contains(device)) return entry.loaded.at(device);
+  CUkernel handle = entry.handle;
+  lock.unlock();
+  if (!handle) handle = LoadCubin(entry.kernel);
+  const LoadedKernel loaded = LoadOn(device, entry.kernel, handle);
+  lock.lock();
+  entry.handle = handle;
+  return entry.loaded.try_emplace(device, loaded).first->second;
 } catch (const std::exception& error) {
   throw std::runtime_error("kernel " + std::string(name) + ": " + error.what());
 }

@@ -9,23 +9,32 @@
 
 namespace jax_sparse_attn {
 
+// The oldest that can load a cubin.
+struct Driver {
+  int cuda;  // as cuDriverGetVersion gives it
+  int release;
+};
+
 struct Kernel {
   std::string cubin, symbol;
   unsigned threads, shared_bytes;
   unsigned blocks_per_sm;  // not 0 for a persistent kernel, whose grid is cut to fit the device
   std::vector<size_t> parameter_bytes;
+  Driver driver;
 };
 
 struct LoadedKernel {
   const Kernel* kernel;
   CUfunction function;
   unsigned max_blocks;
+  bool on_blackwell;  // or later
 };
 
 // A name holds its cubin's hash, so registering it again changes nothing.
 void RegisterKernel(std::string name, Kernel kernel);
 
-// Loads the kernel on the current device, unless it is there already. Safe from any thread.
+// Loads the kernel on the current device, unless it is there already. Safe from any thread, and
+// never waits for another thread's load.
 LoadedKernel LoadKernel(std::string_view name);
 
 }  // namespace jax_sparse_attn

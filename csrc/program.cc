@@ -24,11 +24,9 @@ class Reader {
     return word;
   }
 
-  Buffer NextBuffer() { return buffers_[Next("a buffer", 0, std::ssize(buffers_) - 1)]; }
-
   // From the place to the end of its buffer.
   Buffer NextPlace() {
-    const Buffer buffer = NextBuffer();
+    const Buffer buffer = buffers_[Next("a buffer", 0, std::ssize(buffers_) - 1)];
     return buffer.subspan(Next("an offset", 0, std::ssize(buffer)));
   }
 
@@ -48,40 +46,49 @@ union Parameter {
   int64_t bits;
 };
 
-// 16-bit elements with the 128-byte swizzle. The base may lie before its buffer.
-void ReadTensorMap(Reader& reader, CUtensorMap* map) {
-  uintptr_t base = reinterpret_cast<uintptr_t>(reader.NextBuffer().data());
-  base += reader.Next("a tensor map's offset");
+// On Blackwell, bit 85 of a map lets a load with elements out of bounds read anywhere in the first
+// 128 KiB from its base. Drivers set it for maps with less memory than that behind them: see the
+// known issues of NVIDIA's driver 595.71.05. CUTLASS and Triton clear it too.
+constexpr size_t kFetchWindowBytes = 128 << 10;
+
+void CloseFetchWindow(CUtensorMap* map) { map->opaque[85 / 64] &= ~(1ull << 85 % 64); }
+
+// 16-bit elements with the 128-byte swizzle. All that is in its bounds must be in its buffer.
+void ReadTensorMap(Reader& reader, bool on_blackwell, CUtensorMap* map) {
+  const Buffer memory = reader.NextPlace();
   const cuuint32_t rank = reader.Next("a tensor map's rank", 1, 5);
   cuuint64_t dims[5], strides[4];
   cuuint32_t box[5], steps[5] = {1, 1, 1, 1, 1};
   std::generate_n(dims, rank, [&] { return reader.Next("a dimension", 1, UINT32_MAX); });
   std::generate_n(box, rank, [&] { return reader.Next("a box side", 1, 256); });
   std::generate_n(strides, rank - 1, [&] { return reader.Next("a stride", 0); });
-  CU(cuTensorMapEncodeTiled, map, CU_TENSOR_MAP_DATA_TYPE_UINT16, rank,
-     reinterpret_cast<void*>(base), dims, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-     CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-     CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  unsigned __int128 reach = 2 * dims[0];
+  for (size_t i = 1; i < rank; ++i) reach += (unsigned __int128)(dims[i] - 1) * strides[i - 1];
+  if (reach > memory.size()) reader.Refuse("a tensor map reaches past its buffer");
+  CU(cuTensorMapEncodeTiled, map, CU_TENSOR_MAP_DATA_TYPE_UINT16, rank, memory.data(), dims,
+     strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+     CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  if (on_blackwell && memory.size() < kFetchWindowBytes) CloseFetchWindow(map);
 }
 
-void ReadParameter(Reader& reader, size_t bytes, Parameter& parameter) {
+void ReadParameter(Reader& reader, size_t bytes, bool on_blackwell, Parameter& parameter) {
   const int64_t kind = reader.Next("a parameter's kind", kValue, kTensorMap);
   if ((kind == kTensorMap) != (bytes == sizeof(CUtensorMap)) || (kind == kPointer && bytes != 8)) {
     reader.Refuse("the kernel takes a parameter of " + std::to_string(bytes) + " bytes here");
   }
   if (kind == kValue) parameter.bits = reader.Next("a value");
   if (kind == kPointer) parameter.bits = reinterpret_cast<int64_t>(reader.NextPlace().data());
-  if (kind == kTensorMap) ReadTensorMap(reader, &parameter.map);
+  if (kind == kTensorMap) ReadTensorMap(reader, on_blackwell, &parameter.map);
 }
 
 void Launch(Reader& reader, std::span<const LoadedKernel> kernels, CUstream stream) {
-  const auto [kernel, function, max_blocks] =
+  const auto [kernel, function, max_blocks, on_blackwell] =
       kernels[reader.Next("a kernel", 0, std::ssize(kernels) - 1)];
   const unsigned blocks = reader.Next("a grid", 1, INT_MAX);
   std::vector<Parameter> parameters(kernel->parameter_bytes.size());
   std::vector<void*> pointers;
   for (size_t i = 0; i < parameters.size(); ++i) {
-    ReadParameter(reader, kernel->parameter_bytes[i], parameters[i]);
+    ReadParameter(reader, kernel->parameter_bytes[i], on_blackwell, parameters[i]);
     pointers.push_back(&parameters[i]);
   }
   CU(cuLaunchKernel, function, std::min(blocks, max_blocks), 1, 1, kernel->threads, 1, 1,

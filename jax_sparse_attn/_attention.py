@@ -10,10 +10,12 @@ from . import _checks
 from ._cache import cache_operands, check_cache
 from ._checks import Implementation
 from ._config import Config, config_or_default
+from ._debugging import hiding_inner_infs
 from ._packing import Packing
 from ._primitives.block_sparse import BLOCK_SPARSE_ATTENTION, PAGED_ATTENTION
 from ._promotion import default_promotion
 from ._quantized import Quantized
+from ._scale import check_scale, split_scale
 from ._sequences import Layout, check_layout, key_ranges
 
 
@@ -41,14 +43,15 @@ def block_sparse_attention(
 ) -> jax.Array: ...
 
 
-def block_sparse_attention(  # type: ignore[misc]
+@hiding_inner_infs  # type: ignore[misc]
+def block_sparse_attention(
     query: ArrayLike,
     key: ArrayLike | Quantized,
     value: ArrayLike | Quantized,
     block_indices: ArrayLike,
     *,
     block_size: int = 128,
-    scale: float | None = None,
+    scale: ArrayLike | None = None,
     is_causal: bool = False,
     query_seq_lengths: ArrayLike | None = None,
     key_value_seq_lengths: ArrayLike | None = None,
@@ -74,7 +77,8 @@ def block_sparse_attention(  # type: ignore[misc]
             list is a set: order is free, a repeat counts once, and an entry that names no block is
             ignored. Nothing is added to it, not even the query's own block.
         block_size: keys in a block.
-        scale: multiplies the logits; H ** -0.5 by default.
+        scale: multiplies the logits; H ** -0.5 by default. It may be traced, and then has a
+            gradient.
         is_causal: hide the keys past each query's position.
         query_seq_lengths: [B]; queries past their length have no keys.
         key_value_seq_lengths: [B]; keys past their length are never attended.
@@ -106,12 +110,13 @@ def block_sparse_attention(  # type: ignore[misc]
     _checks.shape("block_indices", indices, "B T K top_k", (*query.shape[:-2], key.shape[-2], None))
     is_causal = _checks.static_bool("is_causal", is_causal)
     given: Any = (query_seq_lengths, key_value_seq_lengths, query_positions, packing, page_table)
+    scale, traced_scale = check_scale("scale", scale, query.shape[-1] ** -0.5)
     output, lse = _attend(
-        (query, key, value, indices),
+        (query, key, value, indices, traced_scale),
         check_layout(Layout(*given), query.shape, key.shape, is_causal),
         None if sinks is None else _checks.sinks(sinks, query.shape[-2]),
         block_size=_checks.static_int("block_size", block_size, minimum=1),
-        scale=_checks.scale("scale", scale, query),
+        scale=scale,
         is_causal=is_causal,
         implementation=_checks.implementation(implementation),
         config=config_or_default(config),
@@ -132,10 +137,12 @@ def _attend(
     **options: Any,
 ) -> tuple[jax.Array, jax.Array]:
     """Reduce the call to the internal form. Jitted, so that an eager call is one dispatch."""
-    (query, key, value, indices), batched = operands, operands[0].ndim == 4
+    (query, key, value, indices, traced_scale), batched = operands, operands[0].ndim == 4
+    query, scale_factor = split_scale(query, traced_scale)
     query, indices = (array if batched else array[None] for array in (query, indices))
     arrays, sequences = key_ranges(layout, query.shape, key.shape, is_causal)
     arrays |= dict(query=query, block_indices=indices, sinks=None if sinks is None else sinks[None])
+    arrays["scale_factor"] = scale_factor
     paged = layout.page_table is not None
     for name, cache in (("key", key), ("value", value)):
         arrays |= cache_operands(name, cache, paged or not batched)

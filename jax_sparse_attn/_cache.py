@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from . import _checks
+from ._primitives.refusals import without_narrow_gradients
 from ._quantized import Quantized
 from .reference.cache import FP8, NVFP4_BLOCK
 
@@ -40,6 +41,7 @@ def check_cache(name: str, given: Any, query_name: str, query: jax.Array, paged:
 
 def cache_operands(name: str, cache: Cache, add_batch: bool) -> dict[str, jax.Array | None]:
     """As reference/cache.py reads them. A pool of pages is one batch row that all share."""
+    cache = without_narrow_gradients(cache)
     arrays = (cache.data, cache.block_scales) if isinstance(cache, Quantized) else (cache, None)
     data, scales = jax.tree.map(lambda x: x[None] if add_batch else x, arrays)
     scale = cache.tensor_scale if isinstance(cache, Quantized) else None

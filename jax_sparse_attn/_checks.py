@@ -82,14 +82,14 @@ def floats(name: str, value: Any, narrow: Any = None) -> jax.Array:
     return array
 
 
-def scalar(name: str, value: Any) -> jax.Array:
-    """One real number, which may be traced, as float32."""
+def scalar(name: str, value: Any, dtype: Any = np.float32) -> jax.Array:
+    """One real number, which may be traced."""
     array = _array(name, value, jnp.number, "real numbers")
     if jnp.issubdtype(array.dtype, jnp.complexfloating):
         raise TypeError(f"{name} must be a real number, got type {array.dtype}")
     if array.size != 1:
         raise ValueError(f"{name} must be a scalar, got shape {list(array.shape)}")
-    return jnp.asarray(array.astype(np.float32)).reshape(())
+    return jnp.asarray(array.astype(dtype)).reshape(())
 
 
 def of_type(name: str, value: Any, *dtypes: Any) -> Any:
@@ -119,10 +119,6 @@ def heads(name: str, key: Any, query: jax.Array) -> None:
         raise ValueError(
             f"{name}'s {key.shape[-2]} heads must divide query's {query.shape[-2]} heads"
         )
-
-
-def scale(name: str, value: Any, query: jax.Array) -> float:
-    return query.shape[-1] ** -0.5 if value is None else static_float(name, value)
 
 
 def integers(name: str, value: Any) -> Any:

@@ -10,10 +10,12 @@ from jax.typing import ArrayLike
 from . import _checks
 from ._checks import Implementation
 from ._config import Config, config_or_default
+from ._debugging import hiding_inner_infs
 from ._primitives.combine import COMBINE
 from ._promotion import default_promotion
 
 
+@hiding_inner_infs
 def combine(
     outputs: ArrayLike,
     residuals: ArrayLike,

@@ -7,16 +7,19 @@ from typing import Any, Literal, get_args
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from . import _checks
+from ._primitives.refusals import without_narrow_gradients
 from ._promotion import default_promotion
 from ._pytree import pytree
 from .reference.cache import FP8, NVFP4_BLOCK, decode
 
 Format = Literal["fp8", "nvfp4"]
 _FP8_MAX, _FP4_MAX = 448.0, 6.0
+_SMALLEST_SCALE, _LARGEST_SCALE = float(np.finfo(np.float32).tiny), float(np.finfo(np.float32).max)
 _FP4_MIDPOINTS = (0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0)
 
 
@@ -86,7 +89,7 @@ class Quantized:
             raise ValueError(
                 f"block_scales must have shape {list(shape)}, got {list(scales.shape)}"
             )
-        scale = _checks.scalar("tensor_scale", tensor_scale)
+        scale = _check_tensor_scale(tensor_scale, signed=True)
         return cls(codes, lax.bitcast_convert_type(scales, FP8), scale)
 
 
@@ -102,7 +105,8 @@ class _Indexer:
     def set(self, x: ArrayLike, **options: Any) -> Quantized:
         """`options` are those of an array's `at[index].set`."""
         cache = self.cache
-        new = quantize(x, cache.format, tensor_scale=cache.tensor_scale)
+        scale = _checks.scalar("tensor_scale", cache.tensor_scale)
+        new = _quantize(_check_values(x, cache.format), scale, cache.format)
         if new.shape[-1] != cache.shape[-1]:
             raise ValueError(f"x must have the cache's H of {cache.shape[-1]}, got {new.shape[-1]}")
         data, scales = jax.tree.map(
@@ -116,6 +120,7 @@ class _Indexer:
 @functools.partial(jax.jit, static_argnums=1)
 @default_promotion()
 def _dequantize(cache: Quantized, dtype: jnp.dtype) -> jax.Array:
+    cache = without_narrow_gradients(cache)
     return decode(cache.data, cache.block_scales, cache.tensor_scale).astype(dtype)
 
 
@@ -136,7 +141,8 @@ def _divide(x: jax.Array, scale: jax.Array) -> jax.Array:
 
 def _to_fp8(x: jax.Array) -> jax.Array:
     """The barrier keeps XLA from skipping the rounding where the result is widened again."""
-    return lax.optimization_barrier(x.clip(-_FP8_MAX, _FP8_MAX).astype(FP8))
+    rounded = lax.optimization_barrier(x.clip(-_FP8_MAX, _FP8_MAX).astype(FP8))
+    return without_narrow_gradients(rounded)
 
 
 def _to_fp4(x: jax.Array) -> jax.Array:
@@ -147,33 +153,57 @@ def _to_fp4(x: jax.Array) -> jax.Array:
     return codes[..., ::2] | codes[..., 1::2] << 4
 
 
-@default_promotion()
-def quantize(x: ArrayLike, format: Format, *, tensor_scale: ArrayLike | None = None) -> Quantized:
-    """Round an array [..., H] to "fp8" or "nvfp4". Values beyond the format's range saturate.
+def _check_tensor_scale(value: Any, signed: bool = False) -> jax.Array:
+    """A concrete one must be a normal float32, since XLA reads a subnormal one as 0."""
+    with np.errstate(over="ignore"):
+        scale = _checks.scalar("tensor_scale", value)
+    if not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value)):
+        number = np.asarray(value, np.float64).item()
+        size = abs(number) if signed else number
+        if not (_SMALLEST_SCALE <= size <= _LARGEST_SCALE or (signed and number == 0)):
+            expected = "finite float32 or 0" if signed else "positive, finite float32"
+            raise ValueError(
+                f"tensor_scale must be a {expected}, with a size from {_SMALLEST_SCALE:.3g} to "
+                f"{_LARGEST_SCALE:.3g}, got {number:g}"
+            )
+    return scale
 
-    Args:
-        x: floats. For NVFP4, H must be a multiple of 16, and a NaN spoils its 16 channels.
-        format: "fp8" or "nvfp4".
-        tensor_scale: a scalar. The default maps the largest finite value to the format's largest.
-    """
+
+def _check_values(x: ArrayLike, format: Format) -> jax.Array:
     values = _checks.floats("x", x)
     _checks.one_of("format", format, *get_args(Format))
     if values.ndim == 0 or (format == "nvfp4" and values.shape[-1] % NVFP4_BLOCK):
         raise ValueError(
             f"x must be [..., H], in nvfp4 with H a multiple of 16, got {values.shape}"
         )
-    scale = None if tensor_scale is None else _checks.scalar("tensor_scale", tensor_scale)
+    return values
+
+
+def quantize(x: ArrayLike, format: Format, *, tensor_scale: ArrayLike | None = None) -> Quantized:
+    """Round an array [..., H] to "fp8" or "nvfp4". Values beyond the format's range saturate.
+
+    No gradient flows through the result: asking for one is an error.
+
+    Args:
+        x: floats. For NVFP4, H must be a multiple of 16, and a NaN spoils its 16 channels.
+        format: "fp8" or "nvfp4".
+        tensor_scale: a positive scalar. The default maps the largest finite value to the format's
+            largest.
+    """
+    values = _check_values(x, format)
+    scale = None if tensor_scale is None else _check_tensor_scale(tensor_scale)
     return _quantize(values, scale, format)
 
 
 @functools.partial(jax.jit, static_argnums=2)
+@default_promotion()
 def _quantize(values: jax.Array, scale: jax.Array | None, format: Format) -> Quantized:
     """Jitted, so that an eager call makes no float32 copies of a whole pool."""
     values = values.astype(jnp.float32)
     if scale is None:
         largest = jnp.abs(values).max(where=jnp.isfinite(values), initial=0)
         fitted = largest / _FP8_MAX / (1 if format == "fp8" else _FP4_MAX)
-        scale = jnp.where(largest > 0, fitted, 1)
+        scale = jnp.where(largest > 0, jnp.maximum(fitted, _SMALLEST_SCALE), 1)
     values = _divide(values, scale)
     if format == "fp8":
         return Quantized(_to_fp8(values), None, scale)

@@ -10,17 +10,20 @@ from jax.typing import ArrayLike
 from . import _checks
 from ._checks import Implementation
 from ._config import Config, config_or_default
+from ._debugging import hiding_inner_infs
 from ._primitives.token_sparse import TOKEN_SPARSE_ATTENTION
 from ._promotion import default_promotion
+from ._scale import check_scale, split_scale
 
 
+@hiding_inner_infs
 def token_sparse_attention(
     query: ArrayLike,
     key_value: ArrayLike,
     token_indices: ArrayLike,
     *,
     value_dim: int = 512,
-    scale: float | None = None,
+    scale: ArrayLike | None = None,
     top_k_lengths: ArrayLike | None = None,
     sinks: ArrayLike | None = None,
     return_residual: bool = False,
@@ -61,11 +64,13 @@ def token_sparse_attention(
         raise ValueError(f"value_dim must be at most H, which is {head_dim}, got {value_dim}")
     flags = {"return_residual": return_residual, "return_max_logits": return_max_logits}
     wanted = [_checks.static_bool(name, flag) for name, flag in flags.items()]
+    scale, traced_scale = check_scale("scale", scale, head_dim**-0.5)
     output, *others = _attend(
         (query, key_value, indices, lengths),
         None if sinks is None else _checks.sinks(sinks, heads),
+        traced_scale,
         value_dim=int(value_dim),
-        scale=_checks.scale("scale", scale, query),
+        scale=scale,
         implementation=_checks.implementation(implementation),
         config=config_or_default(config),
     )
@@ -75,7 +80,12 @@ def token_sparse_attention(
 
 @functools.partial(jax.jit, static_argnames=("value_dim", "scale", "implementation", "config"))
 @default_promotion()
-def _attend(operands: tuple[Any, ...], sinks: jax.Array | None, **options: Any) -> list[jax.Array]:
+def _attend(
+    operands: tuple[Any, ...],
+    sinks: jax.Array | None,
+    traced_scale: jax.Array | None,
+    **options: Any,
+) -> list[jax.Array]:
     batched = operands[0].ndim == 4
     query, key_value, indices, lengths = jax.tree.map(lambda x: x if batched else x[None], operands)
     top_k, sinks = indices.shape[-1], None if sinks is None else sinks[None]
@@ -83,6 +93,8 @@ def _attend(operands: tuple[Any, ...], sinks: jax.Array | None, **options: Any) 
         lengths = jnp.full(query.shape[:2], top_k, jnp.int32)
     else:
         lengths = lengths.clip(0, top_k)
+    query, scale_factor = split_scale(query, traced_scale)
     arrays = dict(query=query, key_value=key_value, token_indices=indices, top_k_lengths=lengths)
-    output, lse, largest = TOKEN_SPARSE_ATTENTION(dict(arrays, sinks=sinks), **options)
+    arrays |= dict(sinks=sinks, scale_factor=scale_factor)
+    output, lse, largest = TOKEN_SPARSE_ATTENTION(arrays, **options)
     return [x if batched else x[0] for x in (output, lse, jax.lax.stop_gradient(largest))]

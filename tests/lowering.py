@@ -68,8 +68,11 @@ def call_that_uses(variant, implementation="cuda"):
     if kernel in ("score_blocks", "choose_blocks"):
         select = served(jsa.select_blocks, top_k=4)
         return lambda query, key: select(query, stored(key)), (query, key)
-    if kernel == "index_loss":
-        index = [x.update(shape=(*x.shape[:2], 1, variant.index_dim)) for x in (query, key)]
+    if dense := kernel == "round_gradients" and variant.dtype == "float32":
+        query, key, _, _ = abstract_operands(kv_heads=1, keys=500, head_dim=64)
+        indices = None
+    if kernel == "index_loss" or dense:
+        index = [x.update(shape=(*x.shape[:2], 1, variant.index_dim or 64)) for x in (query, key)]
         loss = served(jsa.indexer_loss, **size)
         step = jax.value_and_grad(lambda *operands: loss(*operands).sum(), (2, 3))
         return step, (query, key, *index, indices)

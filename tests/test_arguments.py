@@ -53,7 +53,7 @@ def test_attention(change, error, message):
         jsa.block_sparse_attention(**GOOD | change)
 
 
-@pytest.mark.parametrize("name", ["scale", "block_size", "is_causal"])
+@pytest.mark.parametrize("name", ["block_size", "is_causal"])
 def test_traced_options(name):
     with pytest.raises(TypeError, match=f"{name} must be .* got a traced value"):
         jax.jit(lambda x: jsa.block_sparse_attention(**GOOD, **{name: x}))(1)

@@ -2,6 +2,7 @@
 
 import re
 import shutil
+import subprocess
 from pathlib import Path
 from unittest import mock
 
@@ -10,7 +11,7 @@ import pytest
 import built
 from jax_sparse_attn._cuda import installed
 from jax_sparse_attn._kernels import build
-from jax_sparse_attn._kernels.catalog import CATALOG, matching
+from jax_sparse_attn._kernels.catalog import CATALOG, OLDEST_DRIVERS, matching
 from lowering import attention_text
 
 # For each kernel with matrix products: how many its sm90 variants commit.
@@ -100,3 +101,12 @@ def test_a_damaged_installation_is_named(tmp_path, monkeypatch, damage, message)
     monkeypatch.setattr(installed, "PROBLEMS", problems)
     with pytest.raises(ValueError, match=message):
         attention_text()
+
+
+@pytest.mark.parametrize("variant", matching("plan_rounds"), ids=lambda variant: variant.arch)
+def test_the_manual_names_the_oldest_driver_for_each_target(variant):
+    """Those hold only for cubins from a CUDA 12 assembler, whichever the DSL has chosen."""
+    command = built.tool("cuobjdump"), "-elf", installed.KERNELS[variant].path
+    assert re.search(r"toolkit=12\.?9\b", subprocess.check_output(command, text=True))
+    manual = (Path(__file__).parents[1] / "docs/kernels.md").read_text()
+    assert re.search(rf"`{variant.arch}`.*\| {OLDEST_DRIVERS[variant.arch][1]} ", manual)

@@ -1,58 +1,44 @@
 """The C++ handler under AddressSanitizer, with a test double for the driver."""
 
-import os
 import re
 import subprocess
-from pathlib import Path
 
 import numpy as np
-import nvidia
 import pytest
 
-HERE, SOURCES = Path(__file__).parent / "handler", Path(__file__).parents[1] / "csrc"
-# Fill 16 bytes; then launch 50 blocks with a pointer, the number 7 and a tensor map.
-FILL, LAUNCH = [0, 0, 240, 16, 0], [1, 0, 50, 3, 0, 8, 2, 7, 4, 0, -64, 2, 64, 9, 64, 8, 128]
+import handler
+
+# Fill 16 bytes; then launch 50 blocks with a pointer, the number 7 and a tensor map of 192 bytes.
+FILL, LAUNCH = [0, 0, 240, 16, 0], [1, 0, 50, 3, 0, 8, 2, 7, 4, 0, 64, 2, 32, 2, 64, 8, 128]
 
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
-    directory = tmp_path_factory.mktemp("handler")
-    header = next(path for root in nvidia.__path__ for path in Path(root).glob("*/include/cuda.h"))
-    compiler = [
-        "c++",
-        "-std=c++20",
-        "-g",
-        "-fsanitize=address,undefined",
-        "-fno-sanitize-recover=all",
-    ]
-    compiler += [f"-I{header.parent}", f"-I{SOURCES}", "-o"]
-    sources = HERE / "main.cc", SOURCES / "kernels.cc", SOURCES / "program.cc"
-    subprocess.run([*compiler, directory / "main", *sources, "-ldl"], check=True)
-    double = "-shared", "-fPIC", HERE / "driver_double.cc"
-    subprocess.run([*compiler, directory / "libcuda.so.1", *double], check=True)
-
-    def run(*lines, **settings):
-        settings |= {"LD_LIBRARY_PATH": directory, "ASAN_OPTIONS": "detect_leaks=0"}
-        child = subprocess.run(
-            directory / "main",
-            input="\n".join(" ".join(map(str, line)) for line in lines),
-            env=os.environ | {name: str(value) for name, value in settings.items()},
-            capture_output=True,
-            text=True,
-            check=False,
-        )
-        assert (child.returncode, child.stderr) == (0, "")
-        return child.stdout.splitlines()
-
-    return run
+    return handler.build(tmp_path_factory.mktemp("handler"))
 
 
 def test_each_device_is_prepared_once_whichever_comes_first(run):
-    assert run(*[(device, "known", *FILL, *LAUNCH) for device in (1, 0, 1)]) == [
+    assert run(*[(device, "known", 256, *FILL, *LAUNCH) for device in (1, 0, 1)]) == [
         *("load", "allow 99000 bytes on device 1", "launch 101 with 11 blocks and 7", "done"),
         *("allow 99000 bytes on device 0", "launch 100 with 10 blocks and 7", "done"),
         *("launch 101 with 11 blocks and 7", "done"),
     ]
+
+
+def test_a_slow_load_holds_up_no_other_thread(run):
+    ending = ["others went on", "allow 0 bytes on device 1", "held load gave 101"]
+    assert run(arguments=["threads"])[-3:] == ending
+
+
+def test_a_lock_held_while_loading_is_found(tmp_path):
+    held = "lock.unlock();", "lock.unlock(); static std::mutex all; std::lock_guard one(all);"
+    run = handler.build(tmp_path, ("kernels.cc", *held))
+    with pytest.raises(subprocess.TimeoutExpired):
+        run(arguments=["threads"], timeout=3)
+
+
+def test_the_oldest_driver_for_a_kernel_is_accepted(run):
+    assert run((0, "second", 256), DRIVER_VERSION=12090)[-1] == "done"
 
 
 @pytest.mark.parametrize(
@@ -66,12 +52,17 @@ def test_each_device_is_prepared_once_whichever_comes_first(run):
         (
             "known",
             {"DRIVER_VERSION": 11080},
-            "supports CUDA 11.8; install one that supports CUDA 12",
+            "supports CUDA 11.8, .* CUDA 12.0; install driver 525",
+        ),
+        (
+            "second",
+            {"DRIVER_VERSION": 12080},
+            "supports CUDA 12.8, .*CUDA 12.9; install driver 575",
         ),
     ],
 )
 def test_failures_say_what_to_do(run, name, settings, advice):
-    assert re.match(f"refused: kernel {name}: .*{advice}", run((0, name), **settings)[-1])
+    assert re.match(f"refused: kernel {name}: .*{advice}", run((0, name, 256), **settings)[-1])
 
 
 @pytest.mark.parametrize(
@@ -86,10 +77,12 @@ def test_failures_say_what_to_do(run, name, settings, advice):
         (LAUNCH[:-1], "it ends before a stride"),
         ([*LAUNCH[:6], 3, 0, 0], "a parameter of 4 bytes here"),
         ([*LAUNCH[:11], 6], "rank is 6"),
+        ([*LAUNCH[:10], -16, *LAUNCH[11:]], "an offset is -16"),
+        ([*LAUNCH[:10], 80, *LAUNCH[11:]], "a tensor map reaches past its buffer"),
     ],
 )
 def test_malformed_programs_are_refused(run, program, reason):
-    assert re.match(f"refused: malformed.*{reason}; lower", run((0, "known", *program))[-1])
+    assert re.match(f"refused: malformed.*{reason}; lower", run((0, "known", 256, *program))[-1])
 
 
 def test_no_corruption_of_a_program_harms_the_host(run):
@@ -99,6 +92,6 @@ def test_no_corruption_of_a_program_harms_the_host(run):
     programs = np.where(
         rng.random(programs.shape) < 0.1, rng.choice(extremes, programs.shape), programs
     )
-    endings = [x[:4] for x in run(*[(0, "known", *words) for words in programs])]
+    endings = [x[:4] for x in run(*[(0, "known", 256, *words) for words in programs])]
     assert endings.count("done") + endings.count("refu") == len(programs)
     assert min(endings.count("done"), endings.count("refu")) > 100

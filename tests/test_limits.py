@@ -2,14 +2,16 @@
 
 import functools
 import re
+from pathlib import Path
 
 import numpy as np
 import pytest
 from jax import ShapeDtypeStruct as Shape
 
 import jax_sparse_attn as jsa
-from jax_sparse_attn._cuda.program import Place, Program, TensorMap
+from jax_sparse_attn._cuda.program import Place, Program
 from jax_sparse_attn._kernels.signatures import parameter_kinds
+from launches import bytes_after, check_tensor_maps
 from lowering import abstract_operands, attention_text, cuda_text, gradient_of, on_gpu
 from test_schedule import size
 
@@ -18,25 +20,17 @@ DRAWS = 40
 LAUNCH, ZERO = Program.launch, Program.zero
 
 
-def bytes_after(program, place):
-    array = [*program._operands.values(), *program._results.values()][place.buffer]
-    return array.size * array.dtype.itemsize - place.offset
-
-
 def checked_launch(program, kernel, blocks, values):
     assert 0 < blocks < 2**31
     if kernel.variant.folder == "common":  # these number their threads with 32 bits
         assert blocks * kernel.manifest["threads"] <= 2**31
     for name, kind in parameter_kinds(kernel.variant.signature).items():
-        value = values[name]
-        if isinstance(value, TensorMap):
-            assert all(0 < size < 2**31 for size in value.dims)
-            assert all(0 < side <= 256 for side in value.box)
-            assert all(stride % 16 == 0 and stride < 2**40 for stride in value.strides)
-        elif isinstance(value, Place):
+        value = values.get(name)
+        if isinstance(value, Place):
             assert bytes_after(program, value) >= 0, name
         elif kind == "int":
             assert 0 <= value < 2**31, name
+    check_tensor_maps(program, kernel, values)
     LAUNCH(program, kernel, blocks, values)
 
 
@@ -123,3 +117,29 @@ def test_a_workspace_that_would_take_endless_passes_is_refused():
     sizes = {"queries": 2**22, "keys": 2**22, "kv_heads": 4}
     with pytest.raises(ValueError, match=r"more than 262144 launches; raise max_workspace_bytes"):
         attention_text(sizes, config={"max_workspace_bytes": 20_000})
+
+
+@pytest.mark.parametrize(
+    ("function", "backward", "most"),
+    [
+        (jsa.block_sparse_attention, False, 2**31 - 1025),
+        (jsa.block_sparse_attention, True, 2**27 - 1),
+        (functools.partial(jsa.select_blocks, top_k=2), False, 2**31 - 1025),
+        (jsa.token_sparse_attention, False, 2**31 - 1),
+        (jsa.token_sparse_attention, True, 2**25 - 1),
+    ],
+)
+def test_the_limits_on_keys_are_those_of_the_manual(function, backward, most):
+    def lower(keys):
+        latent = function is jsa.token_sparse_attention
+        query, key, _, lists = abstract_operands(
+            keys=keys, kv_heads=1, head_dim=576 if latent else 64
+        )
+        operands = {jsa.block_sparse_attention: (key, lists), jsa.token_sparse_attention: (lists,)}
+        served = gradient_of(on_gpu(function), (0, 1)) if backward else on_gpu(function)
+        return cuda_text(served, query, key, *operands.get(function, ()))
+
+    assert f"{most:,}" in (Path(__file__).parents[1] / "docs/api.md").read_text()
+    assert "custom_call" in lower(most)
+    with pytest.raises(ValueError, match=f"at most {most} keys"):
+        lower(most + 1)

@@ -59,6 +59,27 @@ def test_default_scales(format, largest, error):
 
 
 @pytest.mark.parametrize("format", ["fp8", "nvfp4"])
+@pytest.mark.parametrize("scale", [1e-60, 1e-40, 0, -1, 1e60, np.inf, np.nan, "array"])
+def test_a_scale_that_would_ruin_the_cache_is_refused(format, scale):
+    scale = jnp.zeros(1) if scale == "array" else scale
+    quantize = functools.partial(jsa.quantize, format=format, tensor_scale=scale)
+    for function in (quantize, jax.jit(quantize)):
+        with pytest.raises(ValueError, match="tensor_scale must be a positive, finite float32"):
+            function(np.ones(16, "f4"))
+
+
+@pytest.mark.parametrize("format", ["fp8", "nvfp4"])
+def test_the_default_scale_of_tiny_values_is_not_zero(format):
+    x = np.full(16, 1e-36, "f4")
+    np.testing.assert_allclose(jsa.quantize(x, format).dequantize(), x, rtol=0.1)
+
+
+def test_a_wrapped_cache_with_a_negative_scale_can_be_appended_to():
+    cache = jsa.Quantized.from_nvfp4(CODES[None], np.uint8([[0x38]]), -1)
+    np.testing.assert_array_equal(cache.at[0].set(VALUES).dequantize()[0], VALUES)
+
+
+@pytest.mark.parametrize("format", ["fp8", "nvfp4"])
 def test_appending_is_in_place(format):
     new = np.random.default_rng(0).standard_normal((2, 2, 32), "f4")
     cache = jsa.quantize(jnp.zeros((500, 16, 2, 32)), format, tensor_scale=0.01)
@@ -86,6 +107,8 @@ def test_rows_without_a_page_can_be_skipped(format):
         (lambda: jsa.quantize(np.ones(24), "nvfp4"), "multiple of 16, got .24"),
         (lambda: jsa.quantize(np.ones(16), "fp8", tensor_scale=[1, 2]), "must be a scalar"),
         (lambda: jsa.quantize(np.ones(16), "fp8", tensor_scale=1j), "must be a real number"),
+        (lambda: jsa.Quantized.from_nvfp4(CODES, CODES[:1], -1e-60), "finite float32 or 0"),
+        (lambda: jsa.Quantized.from_nvfp4(CODES, CODES[:1], np.nan), "finite float32 or 0"),
         (lambda: jsa.quantize(np.ones(16), np.ones(2)), "format must be 'fp8' or 'nvfp4'"),
         (lambda: jsa.quantize(np.ones((2, 16)), "fp8").at[0].set(np.ones(1)), "cache's H of 16"),
         (lambda: jsa.Quantized.from_nvfp4(np.int32(CODES), CODES[:1], 1), "data must be .* uint8"),

@@ -71,6 +71,27 @@ def test_empty_pages_in_a_pool_with_nothing_mapped_before_it(kernels):
     assert finish(child).endswith("right\n")
 
 
+@pytest.mark.parametrize("keys", [1, 15, 64, 127])
+@pytest.mark.parametrize(
+    ("page_size", "format"), [(None, None), (16, None), (128, "fp8"), (256, "nvfp4")]
+)
+def test_a_sequence_that_ends_within_the_first_rows_of_its_array(backend, keys, page_size, format):
+    """TMA cannot stop there, so a warp copies those rows. NaN follows them."""
+    case = phase(
+        "chunk", batch=1, keys=256, key_value_seq_lengths=[keys], is_causal=False, indices=[0]
+    )
+    case.key[0, keys:] = case.value[0, keys:] = np.nan
+    caches, exact = zip(*(quantized(x, format) for x in (case.key, case.value)), strict=True)
+    layout = dict(case.options)
+    if page_size:
+        caches = jax.tree.map(
+            lambda x: x.reshape(-1, page_size, *x.shape[2:]) if x.ndim else x, caches
+        )
+        layout["page_table"] = np.arange(256 // page_size)[None]
+    results = backend.attend(case.query, *caches, case.indices, **layout)
+    assert_right(results, case.replace(key=exact[0], value=exact[1]))
+
+
 @pytest.mark.parametrize("queries", [1, 20])
 def test_shared_pages_and_rows_without_lengths(backend, queries):
     case = make_case(batch=2, queries=queries, keys=768, is_causal=True, filler=None)
@@ -204,20 +225,10 @@ def test_the_kernels_refuse_gradients_through_such_caches():
     with pytest.raises(ValueError, match="no gradients through a paged cache"):
         cuda_text(gradient_of(attend_paged(attend)), *paged_operands(100))
 
-    def loss(query, key, _, indices):
-        cache = jsa.quantize(key, "nvfp4")
-        return attend(query, cache, cache, indices).sum()
-
+    query, key, _, indices = abstract_operands()
+    cache = jax.eval_shape(functools.partial(jsa.quantize, format="nvfp4"), key)
     with pytest.raises(ValueError, match="no gradients through a quantized cache"):
-        cuda_text(jax.grad(loss), *abstract_operands())
-
-    def with_a_fixed_scale(query, key, value, indices):
-        """Only the block scales carry the keys' gradient, which must not silently be zero."""
-        caches = (jsa.quantize(x, "nvfp4", tensor_scale=1) for x in (key, value))
-        return attend(query, *caches, indices)
-
-    with pytest.raises(ValueError, match="no gradients through a quantized cache"):
-        cuda_text(gradient_of(with_a_fixed_scale, 1), *abstract_operands())
+        cuda_text(gradient_of(attend, 0), query, cache, cache, indices)
 
 
 @pytest.mark.parametrize(

@@ -24,6 +24,11 @@ hopper = pytest.mark.parametrize(
     "backend", [b.as_param() for b in SERVED if b.family == SM90], indirect=True
 )
 SINKS = np.resize(np.float32([-np.inf, 100, np.inf, 0, 3, -3, 8, 1]), 64)
+# Live entries at these places only: gaps within and past the search's reach, at every alignment.
+PLACES = [[], [0], [699], [31, 64], [32, 223, 224, 672], [95, 96, 400], [63, 192, 321], [500, 533]]
+SPARSE_LISTS = np.array(
+    [[[1 + i % 299 if i in live else (-1, 2**30)[i % 2] for i in range(700)]] for live in PLACES]
+)
 CASES = {
     **{f"{heads} heads": {"heads": heads} for heads in (8, 16, 32, 100, 128)},
     **{f"top {top_k}": {"top_k": top_k, "queries": 3, "heads": 8} for top_k in (1, 3, 192, 2049)},
@@ -31,6 +36,18 @@ CASES = {
     "split lengths": {"lengths": True, "top_k": 600, "queries": 9, "sinks": SINKS},
     "sinks": {"sinks": SINKS, "queries": 12},
     "masked first chunks": {"indices": [-1] * 128 + [5, 7, 5, 299]},
+    "dead chunks": {"indices": SPARSE_LISTS, "queries": len(SPARSE_LISTS), "heads": 8},
+    "dead chunks, lengths": {
+        "indices": SPARSE_LISTS,
+        "queries": len(SPARSE_LISTS),
+        "lengths": True,
+    },
+    "dead chunks, no splits": {
+        "indices": np.tile(SPARSE_LISTS, (20, 1, 1)),
+        "queries": 160,
+        "heads": 2,
+    },
+    "dead chunks, sorted": {"indices": SPARSE_LISTS, "queries": len(SPARSE_LISTS), "keys": 20_000},
     "empty lists": {"indices": [-1] * 300},
     "more jobs than blocks": {"queries": 300, "heads": 8, "top_k": 40, "lengths": True},
     "sorted for dKV": {"keys": 20_000, "top_k": 330, "queries": 14, "heads": 8, "lengths": True},
@@ -169,12 +186,8 @@ def test_which_results_are_returned():
         ({"head_dim": 640}, {}, "head_dim 576 or 512, got 640"),
         ({"heads": 256}, {}, "at most 128 query heads, got 256"),
         ({}, {"value_dim": 256}, "value_dim 512 and one key-value head, got 256 and 1"),
-        (
-            {},
-            {"arch": "sm_80"},
-            "attend_tokens is only among the sm100 and sm90 kernels, not portable",
-        ),
-        ({}, {"arch": "sm_100"}, "token_slopes is only among the sm90 kernels, not sm100"),
+        ({}, {"arch": "sm_80"}, "token_sparse_attention with .* sm90 kernels .* no portable ones"),
+        ({}, {"arch": "sm_100"}, "the gradient of token_sparse_attention .* but no sm100 ones"),
         ({}, {"config": {"deterministic_backward": True}}, "cannot honour deterministic_backward"),
     ],
 )

@@ -14,6 +14,8 @@ GPU = local_arch()
 
 def filled(rng, like):
     """Halves are exact in every format, and so are the scores that selection compares."""
+    if like is None:
+        return None
     if like.dtype == np.int32:
         return rng.integers(-1, 45, like.shape, np.int32)
     return (rng.integers(-3, 4, like.shape) / 2).astype(like.dtype)

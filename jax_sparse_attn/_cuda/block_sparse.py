@@ -20,6 +20,7 @@ from .calls import (
     float_sinks,
     no_attention,
     positive_scale,
+    present,
 )
 from .installed import Kernel
 from .program import Place, Program, TensorMap
@@ -136,6 +137,7 @@ def attend(
     if problem.is_empty:
         return no_attention(query.shape, query.dtype)
     operands = {"query": query, "block_indices": arrays["block_indices"]} | cache.operands()
+    operands |= present(arrays, "scale_factor")
     few = problem.queries <= decode.MAX_QUERIES * sequences
     if "sinks" in arrays or not few:  # filling them would cost a decode step another launch
         operands["sinks"] = float_sinks(arrays, problem.batch, query.shape[2])

@@ -9,7 +9,8 @@ from .._config import Config
 from . import pairs
 from .block_sparse import describe
 from .cache import Cache
-from .calls import Arrays, float_sinks, sinks_gradient
+from .calls import Arrays, float_sinks, present, sinks_gradient
+from .cotangents import scale_for_attention
 from .pair_schedule import PairCosts, make_pair_schedule
 from .program import Program
 from .rounding import Rounding, key_sum_bytes
@@ -45,7 +46,8 @@ def gradients(
     results |= {name: scratch(sum_bytes) for name in ("key_sums", "value_sums")}
     results["workspace"] = scratch(schedule.offsets()["end"])
     names = ("query", "block_indices", "output", "lse", "d_output", "d_lse")
-    operands = {name: arrays[name] for name in names} | cache.operands()
+    arrays = scale_for_attention(arrays, arrays["value"])
+    operands = present(arrays, *names, "scale_factor", "row_factors") | cache.operands()
     operands["sinks"] = float_sinks(arrays, problem.batch, query.shape[2])
     program = Program(operands, results)
     rounding = Rounding(program, target, query.dtype.name)
@@ -59,6 +61,6 @@ def gradients(
         program.launch(attend, values["segment_count"] * schedule.segment_items, values)
         rounding.queries(values, "d_query", scale)
     rounding.keys(values, "key_sums", "d_key", scale)
-    rounding.keys(values, "value_sums", "d_value", 1.0)
+    rounding.keys(values | {"scale_factor": None}, "value_sums", "d_value", 1.0)
     outputs = program.call()
     return others | {name: outputs[f"d_{name}"] for name in shapes}

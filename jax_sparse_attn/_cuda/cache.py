@@ -72,9 +72,10 @@ class Cache:
         size = min(self.page_size, tile_rows) if self.paged else tile_rows
         head_bytes = self._arrays["key"].shape[-1] * self._arrays["key"].dtype.itemsize
         panel_bytes, row_bytes = min(head_bytes, 2 * PANEL), self.kv_heads * head_bytes
+        short = min(size, self.rows)
         return TensorMap(
-            base.plus(-size * row_bytes),
-            dims=(panel_bytes // 2, size, row_bytes // panel_bytes, self.rows + 1),
+            base,
+            dims=(panel_bytes // 2, short, row_bytes // panel_bytes, self.rows - short + 1),
             box=(PANEL, size, 1, 1),
             strides=(row_bytes, panel_bytes, row_bytes),
         )

@@ -44,6 +44,10 @@ def positive_scale(query: jax.Array, scale: float) -> tuple[jax.Array, float]:
     return (query, scale) if scale > 0 else (-query, -scale)
 
 
+def present(arrays: Arrays, *names: str) -> Arrays:
+    return {name: arrays[name] for name in names if name in arrays}
+
+
 def no_attention(shape: tuple[int, ...], dtype: Any) -> list[jax.Array]:
     return [jnp.zeros(shape, dtype), jnp.full(shape[:3], -jnp.inf, jnp.float32)]
 

@@ -15,21 +15,30 @@ from .._config import Config
 from . import pairs
 from .block_sparse import describe
 from .cache import Cache
-from .calls import Arrays, check_scale
+from .calls import Arrays, check_scale, present
+from .cotangents import scale_for_loss
 from .pair_schedule import PairCosts, PairSchedule, make_pair_schedule
 from .program import Program
 from .rounding import Rounding, key_sum_bytes
 from .target import Unsupported, find_target
 from .workspace import scratch
 
-_OPERANDS = ("query", "index_query", "teacher_lse", "student_lse", "block_indices")
+_OPERANDS = ("query", "teacher_lse", "student_lse", "block_indices", "d_loss", "row_factors")
+_FACTORS = ("scale_factor", "index_scale_factor")
 
 
 class _Call:
     """What the value and the gradients share. Making one raises Unsupported if no kernel serves."""
 
     def __init__(
-        self, arrays: Arrays, config: Config, *, block_size: int, scale: float, index_scale: float
+        self,
+        arrays: Arrays,
+        config: Config,
+        *,
+        block_size: int,
+        scale: float,
+        index_scale: float,
+        index_dtype: Any,
     ) -> None:
         self._arrays, self._config, self._backward = arrays, config, "d_loss" in arrays
         self.target, self._cache = find_target(config), Cache(arrays)
@@ -37,8 +46,8 @@ class _Call:
         index_dim, dtype = arrays["index_query"].shape[-1], arrays["query"].dtype
         self._kernel = self.target.kernel("index_loss", **features, index_dim=index_dim)
         check_scale(index_scale)
-        if (found := arrays["index_query"].dtype) != dtype:
-            raise Unsupported(f"the kernels take index_query of query's {dtype}, got {found}")
+        if index_dtype != dtype:
+            raise Unsupported(f"the kernels take index_query of query's {dtype}, got {index_dtype}")
         self.teacher, self.student = teacher, teacher._replace(group=1, head_dim=index_dim)
         self._values = {
             "teacher_heads": teacher.group,
@@ -58,9 +67,10 @@ class _Call:
     def program(self, **results: jax.ShapeDtypeStruct) -> Program:
         """The kernel takes a copy of the index keys for each key-value head."""
         pairs.check_key_slots(self.student)
-        index_key = jnp.repeat(self._arrays["index_key"], self.student.kv_heads, axis=2)
-        names = _OPERANDS + ("d_loss",) * self._backward
-        operands = {name: self._arrays[name] for name in names} | {"index_key": index_key}
+        arrays = scale_for_loss(self._arrays) if self._backward else self._arrays
+        query, key = (arrays[n].astype(arrays["query"].dtype) for n in ("index_query", "index_key"))
+        operands = present(arrays, *_OPERANDS, *_FACTORS)
+        operands |= {"index_query": query, "index_key": jnp.repeat(key, self.student.kv_heads, 2)}
         workspace = scratch(self._schedule.offsets()["end"])
         return Program(operands | self._cache.operands(), {"workspace": workspace, **results})
 
@@ -89,23 +99,26 @@ def gradients(arrays: Arrays, config: Config, **options: Any) -> Arrays:
     problem, scale = call.student, options["index_scale"]
     if config.deterministic_backward:
         raise Unsupported("the loss's gradient kernels cannot honour deterministic_backward")
-    keys = len(query), arrays["index_key"].shape[1]  # shared keys have a gradient for each row
+    # Keys that batch rows share have a gradient for each.
+    key_shape = (len(query), *arrays["index_key"].shape[1:])
     if call.teacher.is_empty:
-        d_key = jnp.zeros((*keys, 1, problem.head_dim), query.dtype)
-        return {"index_query": jnp.zeros_like(query), "index_key": d_key}
+        return {
+            "index_query": jnp.zeros_like(query),
+            "index_key": jnp.zeros(key_shape, query.dtype),
+        }
 
-    sum_bytes = key_sum_bytes(pairs.check_key_slots(problem), problem.head_dim)
+    sum_bytes = key_sum_bytes(problem.batch * problem.keys, problem.head_dim)
     program = call.program(
         d_index_query=jax.ShapeDtypeStruct(query.shape, query.dtype),
-        d_index_key=jax.ShapeDtypeStruct((*keys, *query.shape[2:]), query.dtype),
+        d_index_key=jax.ShapeDtypeStruct(key_shape, query.dtype),
         key_sums=scratch(sum_bytes),
     )
     rounding = Rounding(program, call.target, query.dtype.name)
+    student = {"scale_factor": program.places.get("index_scale_factor")}
     program.zero(program.places["key_sums"], sum_bytes)
     for values in call.plan_passes(program):
         call.launch(program, values)
-        rounding.queries(values, "d_index_query", scale)
-    rounding.keys(values, "key_sums", "d_index_key", scale)
+        rounding.queries(values | student, "d_index_query", scale)
+    rounding.keys(values | student | {"kv_heads": 1}, "key_sums", "d_index_key", scale)
     results = program.call()
-    d_key = results["d_index_key"].sum(2, keepdims=True)
-    return {"index_query": results["d_index_query"], "index_key": d_key}
+    return {name: results[f"d_{name}"] for name in ("index_query", "index_key")}

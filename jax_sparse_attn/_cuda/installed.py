@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from .._kernels.catalog import CATALOG, Variant
+from .._kernels.catalog import CATALOG, OLDEST_DRIVERS, Variant
 from .._kernels.signatures import PARAMETER_BYTES, parameter_kinds
 
 FFI_TARGET = "jax_sparse_attn_launch"
@@ -35,7 +35,8 @@ class Kernel(NamedTuple):
 def register_cubin(native: Any, kernel: Kernel, cubin: bytes) -> None:
     keys = ("symbol", "threads", "shared_bytes", "blocks_per_sm")
     sizes = [PARAMETER_BYTES[kind] for kind in parameter_kinds(kernel.variant.signature).values()]
-    native.register_kernel(kernel.handle, cubin, *(kernel.manifest[key] for key in keys), sizes)
+    launch, driver = [kernel.manifest[key] for key in keys], OLDEST_DRIVERS[kernel.variant.arch]
+    native.register_kernel(kernel.handle, cubin, *launch, sizes, *driver)
 
 
 def register(native: Any, directory: Path) -> tuple[dict[Variant, Kernel], dict[Variant, str]]:

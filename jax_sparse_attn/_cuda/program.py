@@ -24,6 +24,7 @@ class _Word(enum.IntEnum):
     TENSOR_MAP = 4
 
 
+_OPTIONAL = ("scale_factor", "index_scale_factor", "row_factors")  # null unless given
 _VALUE_FORMATS = {"int": "<i4x", "long": "<q", "float": "<f4x"}
 
 
@@ -50,6 +51,8 @@ def _encode(kind: str, value: Any) -> Sequence[int]:
     if kind == "tensor_map":
         base, dims, box, strides = value
         return (_Word.TENSOR_MAP, *base, len(dims), *dims, *box, *strides)
+    if value is None:  # a null pointer
+        return (_Word.VALUE, 0)
     if kind in _VALUE_FORMATS:
         return (_Word.VALUE, *struct.unpack("<q", struct.pack(_VALUE_FORMATS[kind], value)))
     return (_Word.POINTER, *value)
@@ -88,7 +91,7 @@ class Program:
         index = self._kernels.setdefault(kernel.handle, len(self._kernels))
         self._words += (_Word.LAUNCH, index, blocks)
         for name, kind in parameter_kinds(kernel.variant.signature).items():
-            self._words += _encode(kind, values[name])
+            self._words += _encode(kind, values.get(name) if name in _OPTIONAL else values[name])
 
     def launch_threads(self, kernel: Kernel, threads: int, values: dict[str, Any]) -> None:
         self.launch(kernel, ceil_div(threads, kernel.manifest["threads"]), values)

@@ -33,15 +33,22 @@ class Target(NamedTuple):
             raise Unsupported(f"kernel {variant.name} {installed.PROBLEMS[variant]}")
         return installed.KERNELS[variant]
 
+    def has_kernel(self, name: str) -> bool:
+        """In the catalog, whatever was built."""
+        return bool(_variants(self, name))
+
+
+def _variants(target: Target, name: str) -> list[Variant]:
+    variants = [v for v in CATALOG if (v.kernel, v.arch) == (name, target.arch)]
+    own = [variant for variant in variants if variant.family in (None, target.family)]
+    return own or [variant for variant in variants if variant.family == PORTABLE]
+
 
 @functools.cache
 def _find_variant(target: Target, name: str, cache: str | None = None, **features: Any) -> Variant:
-    variants = [v for v in CATALOG if (v.kernel, v.arch) == (name, target.arch)]
-    own = [variant for variant in variants if variant.family in (None, target.family)]
-    variants = own or [variant for variant in variants if variant.family == PORTABLE]
-    if not variants:
+    if not (variants := _variants(target, name)):
         families = " and ".join(dict.fromkeys(v.folder for v in CATALOG if v.kernel == name))
-        raise Unsupported(f"{name} is only among the {families} kernels, not {target.family.name}")
+        raise Unsupported(f"there are {families} kernels for it, but no {target.family.name} ones")
     for feature, wanted in {"cache": cache, **features}.items():
         offered = list(dict.fromkeys(getattr(variant, feature) for variant in variants))
         if wanted not in offered:

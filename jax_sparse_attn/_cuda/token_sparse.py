@@ -27,9 +27,11 @@ from .calls import (
     float_sinks,
     no_attention,
     positive_scale,
+    present,
     sinks_gradient,
 )
 from .combine import combine
+from .cotangents import scale_for_attention
 from .program import Place, Program
 from .rounding import Rounding, key_sum_bytes
 from .target import Unsupported, find_target
@@ -65,6 +67,7 @@ def _describe(arrays: Arrays, value_dim: int, scale: float) -> dict[str, Any]:
     )
     padded = ceil_div(top_k, 64) * 64
     values: dict[str, Any] = dict.fromkeys(parameter_kinds(Tokens), Place(0))
+    values |= dict(scale_factor=None, row_factors=None)
     values |= dict(first_slot=0, slots=batch * queries, queries=queries, keys=keys, heads=heads)
     values |= dict(head_groups=ceil_div(heads, HEADS), top_k=top_k, padded_top_k=padded)
     values |= dict(splits=1, split_entries=padded)
@@ -74,7 +77,9 @@ def _describe(arrays: Arrays, value_dim: int, scale: float) -> dict[str, Any]:
 def _operands(arrays: Arrays, *others: str) -> Arrays:
     names = ("query", "key_value", "token_indices", "top_k_lengths", "key_row", *others)
     batch, _, heads, _ = arrays["query"].shape
-    return {name: arrays[name] for name in names} | {"sinks": float_sinks(arrays, batch, heads)}
+    return present(arrays, *names, "scale_factor", "row_factors") | {
+        "sinks": float_sinks(arrays, batch, heads)
+    }
 
 
 def _is_empty(arrays: Arrays) -> bool:
@@ -158,6 +163,8 @@ def gradients(arrays: Arrays, config: Config, *, value_dim: int, scale: float) -
     key_jobs = key_splits["splits"] * head_dim // slice_channels(head_dim)  # for each token
     if key_splits["splits"] > 1:
         arrays = arrays | {"token_indices": _sorted_lists(arrays)}
+    gain = abs(scale) * arrays.get("scale_factor", 1.0)
+    arrays = scale_for_attention(arrays, arrays["key_value"], gain)
     program = Program(_operands(arrays, "output", "lse", "d_output", "d_lse"), results)
     places = program.places
     values |= places | {name: places["workspace"].plus(at) for name, at in offsets.items()}
@@ -171,7 +178,7 @@ def gradients(arrays: Arrays, config: Config, *, value_dim: int, scale: float) -
         program.launch(slopes, count * values["head_groups"], values)
         program.launch(queries, count * values["head_groups"], values)
         program.launch(keys, count * key_jobs, values | key_splits)
-    values |= dict(batch=batch, head_dim=head_dim, places=places["workspace"])
+    values |= dict(batch=batch, head_dim=head_dim, places=places["workspace"], scale_factor=None)
     Rounding(program, target, dtype).keys(values, "key_sums", "d_key_value", 1.0)
     outputs = program.call()
     return others | {name: outputs[f"d_{name}"] for name in shapes}

@@ -31,6 +31,16 @@ PORTABLE = Family(
 FAMILIES = (SM100, SM90, PORTABLE)  # a GPU gets the first that runs on it
 
 
+# The oldest driver for each target: its CUDA version and its release. Cubins from CUDA 12's ptxas
+# run on any CUDA 12 driver that knows their target; the PTX manual's release history says which do.
+OLDEST_DRIVERS = {
+    "sm_80": (12000, 525),
+    "sm_90a": (12000, 525),
+    "sm_100f": (12090, 575),
+    "sm_120": (12080, 570),
+}
+
+
 @dataclasses.dataclass(frozen=True)
 class Variant:
     """One cubin. Features that are None are run-time values, or do not concern the kernel."""
@@ -101,7 +111,7 @@ _SHARED_KERNELS: dict[str, tuple[type, list[dict[str, Any]]]] = {
     "place_pairs": (backward.PlacePairs, _NONE),
     "order_pairs": (backward.OrderPairs, _NONE),
     "prepare_rows": (backward.PrepareRows, _features()),
-    "round_gradients": (backward.RoundGradients, _features()),
+    "round_gradients": (backward.RoundGradients, _features(dtype=(*DTYPES, "float32"))),
     "choose_blocks": (indexer.ChooseBlocks, _NONE),
 }
 

@@ -21,7 +21,7 @@ def _declare(cache_axes: str) -> Operation:
         operands={
             "query": "bth",
             **dict.fromkeys(cache, cache_axes),
-            **dict.fromkeys(("key_scale", "value_scale"), ""),
+            **dict.fromkeys(("key_scale", "value_scale", "scale_factor"), ""),
             "page_table": "b",
             "block_indices": "bth",
             **dict.fromkeys(("key_start", "visible"), "bt"),

@@ -42,6 +42,7 @@ INDEX_LOSS = Operation(
         "key": "b.h",
         "block_indices": "bth",
         **dict.fromkeys(("key_start", "visible"), "bt"),
+        **dict.fromkeys(("scale_factor", "index_scale_factor"), ""),
     },
     results=("loss",),
     result_shapes=_loss_shapes,

@@ -13,6 +13,7 @@ from .._checks import Implementation
 from .._config import Config
 from .axes import Arrays, Axes, mapped_shape
 from .primitive import Call, Primitive, one_example
+from .refusals import reverse_mode_only
 from .sharding import Split, repeat_heads, vary_alike
 
 Shapes = Mapping[str, jax.ShapeDtypeStruct]
@@ -65,6 +66,7 @@ class Operation:
             self._gradient_avals,
             self._reference_gradients,
             backward_kernels,
+            subject="the gradient of {}",
         )
 
     def __call__(
@@ -73,9 +75,13 @@ class Operation:
         *,
         implementation: Implementation | None,
         config: Config,
+        function: str | None = None,
         **options: Any,
     ) -> list[jax.Array]:
-        """Operands that are missing or None are left out everywhere."""
+        """Operands that are missing or None are left out everywhere.
+
+        `function` is the public one that errors name, if that is not this operation's own.
+        """
         exact = implementation == "reference"
         given = {
             name: array if exact or self._has_gradient(name, array) else lax.stop_gradient(array)
@@ -83,7 +89,7 @@ class Operation:
             if (array := operands.get(name)) is not None
         }
         given = vary_alike(repeat_heads(given, self._operands))
-        call = Call(implementation, config, tuple(options.items()))
+        call = Call(function or self._forward.name, implementation, config, tuple(options.items()))
         if exact:
             avals = {name: jax.typeof(array) for name, array in given.items()}
             split = Split(avals, self._forward.axes)
@@ -118,7 +124,7 @@ class Operation:
             return forward(operands)
         function = jax.custom_vjp(forward)
         function.defvjp(saving, backward)
-        return function(operands)
+        return function(reverse_mode_only(operands, call.function))
 
     def _result_avals(self, avals: Any, split: Split, mapped: int, **options: Any) -> Any:
         first, examples = next(iter(avals.values())), mapped_shape(avals, mapped)

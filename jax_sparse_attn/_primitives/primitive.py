@@ -9,13 +9,15 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax.extend import core
-from jax.interpreters import batching, mlir
+from jax.interpreters import ad, batching, mlir
 
 from .._checks import Implementation
 from .._config import Config
 from .._cuda.target import Unsupported
+from .._debugging import check_values
 from .._promotion import default_promotion
 from .axes import Arrays, Axes, map_examples, run_folded
+from .refusals import refuse_higher_derivatives
 from .sharding import Split
 
 
@@ -26,6 +28,7 @@ class FallbackWarning(UserWarning):
 class Call(NamedTuple):
     """The static part of a call."""
 
+    function: str  # what the user asked for, as errors name it
     implementation: Implementation | None
     config: Config
     options: tuple[tuple[str, Any], ...]
@@ -43,6 +46,7 @@ class Primitive:
     reference: Callable[..., Arrays]  # (one example's operands, **options)
     # (folded operands, config, **options), or Unsupported. None if jnp is all that it needs.
     kernels: Callable[..., Arrays] | None
+    subject: str = "{}"  # of an error's message, given the function's name
 
     def __call__(self, operands: Arrays, call: Call) -> Arrays:
         names = tuple(operands)
@@ -71,8 +75,11 @@ class Primitive:
 
         @primitive.def_impl
         def run_eagerly(*operands: jax.Array, **parameters: Any) -> Any:
-            with jax.disable_jit(False):
-                return compiled(**parameters)(*operands)
+            """A jit that finds NaN or inf runs its body again eagerly, which would lead here."""
+            with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
+                results = compiled(**parameters)(*operands)
+            check_values(results, parameters["call"].function)
+            return results
 
         def batch(operands: Any, axes: Any, *, mapped: int, **parameters: Any) -> Any:
             operands = (
@@ -83,6 +90,9 @@ class Primitive:
             return results, [0] * len(results)
 
         batching.primitive_batchers[primitive] = batch
+        ad.primitive_jvps[primitive] = lambda *_, call, **__: refuse_higher_derivatives(
+            function=call.function
+        )
         mlir.register_lowering(primitive, functools.partial(self._lower, False))
         mlir.register_lowering(primitive, functools.partial(self._lower, True), platform="cuda")
         return primitive
@@ -114,17 +124,25 @@ class Primitive:
         options = dict(call.options)
         try:
             if self.kernels and on_cuda:
+                _check_static_shapes(operands)
                 kernels = functools.partial(self.kernels, config=call.config, **options)
                 return run_folded(kernels, self.axes, self.keys, mapped, operands)
             if self.kernels:
                 raise Unsupported(f"the kernels need an NVIDIA GPU, not {' or '.join(platforms)}")
         except Unsupported as reason:
+            subject = self.subject.format(call.function)
             if call.implementation == "cuda":
-                raise ValueError(f"{self.name} with implementation='cuda': {reason}") from None
+                raise ValueError(f"{subject} with implementation='cuda': {reason}") from None
             if on_cuda or "rocm" in platforms:
-                message = f"{self.name} runs the slow jnp reference: {reason}"
+                message = f"{subject} runs the slow jnp reference: {reason}"
                 warnings.warn(message, FallbackWarning, stacklevel=1)
         return map_examples(functools.partial(self.reference, **options), mapped, operands)
+
+
+def _check_static_shapes(operands: Arrays) -> None:
+    for name, array in operands.items():
+        if any(map(jax.export.is_symbolic_dim, array.shape)):
+            raise Unsupported(f"the kernels take no symbolic shapes, got {name} of {array.shape}")
 
 
 def one_example(avals: Mapping[str, Any], mapped: int) -> dict[str, jax.ShapeDtypeStruct]:

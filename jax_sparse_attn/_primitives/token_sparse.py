@@ -23,6 +23,7 @@ TOKEN_SPARSE_ATTENTION = Operation(
         "token_indices": "bth",
         "top_k_lengths": "bt",
         "sinks": "bh",
+        "scale_factor": "",
     },
     results=("output", "lse", "max_logits"),
     result_shapes=_result_shapes,

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from . import cache as caches
-from .chunks import map_tokens
+from .chunks import at_most, map_tokens
 from .softmax import compute_dtype, softmax
 
 
@@ -31,6 +31,7 @@ def attend(
     key_start: jax.Array,  # [B, T]: where the query's sequence starts in its batch row
     visible: jax.Array,  # [B, T]: how many of the sequence's keys the query may see
     sinks: jax.Array | None = None,  # [1, N]
+    scale_factor: jax.Array | float = 1.0,
     *,
     block_size: int,
     scale: float,
@@ -41,7 +42,7 @@ def attend(
     if 0 in (query.size, block_indices.size, *(x.size for x in cache.values())):
         return no_attention(query)
     (heads, head_dim), (kv_heads, top_k) = query.shape[2:], block_indices.shape[2:]
-    block_size = min(block_size, caches.row_keys(cache))  # a larger block holds the same keys
+    block_size = at_most(block_size, caches.row_keys(cache))  # a larger block holds the same keys
     dtype = compute_dtype(query)
     cache = caches.for_gradients(cache, dtype)
     sink = None if sinks is None else sinks.reshape(kv_heads, -1)
@@ -58,7 +59,7 @@ def attend(
         )
         live = mask.any(-1)[:, None, None]
         q = jnp.where(live, q.reshape(kv_heads, -1, head_dim).astype(dtype), 0)
-        logits = scale * jnp.einsum("kgh,kjh->kgj", q, k, precision="highest")
+        logits = scale * scale_factor * jnp.einsum("kgh,kjh->kgj", q, k, precision="highest")
         weights, lse = softmax(logits, mask[:, None], sink)
         output = jnp.where(live, jnp.einsum("kgj,kjh->kgh", weights, v, precision="highest"), 0)
         return output.astype(query.dtype).reshape(heads, head_dim), lse.ravel()

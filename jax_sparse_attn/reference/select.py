@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from . import cache as caches
-from .chunks import map_tokens
+from .chunks import at_most, map_tokens
 
 _FORCED, _SCORED, _UNSCORED, _HIDDEN = range(4)  # the classes of blocks, the best first
 
@@ -26,8 +26,10 @@ def select(
     if 0 in (query.size, top_k, *(x.size for x in cache.values())):
         return (jnp.full((*query.shape[:3], top_k), -1, jnp.int32),)
     longest, heads = caches.row_keys(cache) // sequences, query.shape[2]
-    size = min(block_size, longest)  # a larger block holds the same keys
-    block = jnp.arange(-(-longest // size), dtype=jnp.int32)
+    size = at_most(block_size, longest)  # a larger block holds the same keys
+    blocks = (longest + size - 1) // size
+    blocks += top_k * jax.export.is_symbolic_dim(blocks)  # hidden ones, so that there are enough
+    block = jnp.arange(blocks, dtype=jnp.int32)
     keys = block[:, None] * size + jnp.arange(size, dtype=jnp.int32)
 
     def select_token(row: jax.Array, q: jax.Array, *numbers: jax.Array) -> jax.Array:
@@ -43,8 +45,8 @@ def select(
         kind = jnp.where(forced, _FORCED, jnp.where(counts.any(-1), _SCORED, _UNSCORED))
         kind = jnp.where(seen.any(-1), kind, _HIDDEN)
         best = jnp.lexsort((-jnp.where(forced, 0, score), kind))[:, :top_k]  # a stable sort
-        chosen = jnp.sort(jnp.where(seen.any(-1)[best], best, len(block))).astype(jnp.int32)
-        chosen = jnp.where(chosen < len(block), chosen, -1)
+        chosen = jnp.sort(jnp.where(seen.any(-1)[best], best, blocks)).astype(jnp.int32)
+        chosen = jnp.where(chosen < blocks, chosen, -1)
         return jnp.pad(chosen, ((0, 0), (0, top_k - chosen.shape[1])), constant_values=-1)
 
     elements = keys.size * max(heads, query.shape[3])

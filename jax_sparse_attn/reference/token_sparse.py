@@ -14,6 +14,7 @@ def attend(
     token_indices: jax.Array,  # [B, T, K, top_k]
     top_k_lengths: jax.Array,  # [B, T]
     sinks: jax.Array | None = None,  # [1, N]
+    scale_factor: jax.Array | float = 1.0,
     *,
     value_dim: int,
     scale: float,
@@ -34,7 +35,7 @@ def attend(
         # Selected, not multiplied by 0: what does not count may be NaN.
         k, live = jnp.where(mask[..., None], listed, 0), mask.any(-1)[:, None, None]
         q = jnp.where(live, q.reshape(kv_heads, -1, head_dim).astype(dtype), 0)
-        logits = scale * jnp.einsum("kgh,kjh->kgj", q, k, precision="highest")
+        logits = scale * scale_factor * jnp.einsum("kgh,kjh->kgj", q, k, precision="highest")
         weights, lse = softmax(logits, mask[:, None], sink)
         output = jnp.einsum("kgj,kjh->kgh", weights, k[..., :value_dim], precision="highest")
         output = jnp.where(live, output, 0).astype(query.dtype)

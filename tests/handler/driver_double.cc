@@ -1,16 +1,30 @@
 // Stands in for libcuda.so.1 in tests: it prints what it is asked, and fails as the environment says.
 #include <cuda.h>
 
+#include <cstdint>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <future>
+#include <utility>
 
 static int Setting(const char* name, int otherwise = 0) {
   const char* text = getenv(name);
   return text ? atoi(text) : otherwise;
 }
 
+// The next load announces itself through the first, and then waits for the second.
+static std::promise<void>* started;
+static std::future<void>* may_end;
+static thread_local CUdevice current;
+
 extern "C" {
+
+void DoubleSetDevice(CUdevice device) { current = device; }
+
+void DoubleHoldNextLoad(std::promise<void>* announce, std::future<void>* release) {
+  started = announce, may_end = release;
+}
 
 CUresult cuGetErrorName(CUresult, const char** name) {
   *name = "CUDA_ERROR_OF_THE_DOUBLE";
@@ -23,7 +37,7 @@ CUresult cuDriverGetVersion(int* version) {
 }
 
 CUresult cuCtxGetDevice(CUdevice* device) {
-  *device = Setting("DEVICE");
+  *device = current;
   return CUDA_SUCCESS;
 }
 
@@ -40,7 +54,11 @@ CUresult cuLibraryGetKernel(CUkernel* kernel, CUlibrary library, const char*) {
 }
 
 CUresult cuKernelGetFunction(CUfunction* function, CUkernel) {
-  *function = (CUfunction)(size_t(100) + Setting("DEVICE"));
+  if (std::promise<void>* announce = std::exchange(started, nullptr)) {
+    announce->set_value();
+    may_end->wait();
+  }
+  *function = (CUfunction)(size_t(100) + current);
   return CUDA_SUCCESS;
 }
 
@@ -49,8 +67,8 @@ CUresult cuKernelSetAttribute(CUfunction_attribute, int bytes, CUkernel, CUdevic
   return CUDA_SUCCESS;
 }
 
-CUresult cuDeviceGetAttribute(int* sms, CUdevice_attribute, CUdevice device) {
-  *sms = 10 + device;
+CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice device) {
+  *value = attribute == CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT ? 10 + device : Setting("MAJOR", 9);
   return CUDA_SUCCESS;
 }
 
@@ -59,11 +77,12 @@ CUresult cuOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, CUfunction, in
   return CUDA_SUCCESS;
 }
 
+// Sets every bit, as if it were a driver that always allows the fetch window.
 CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType, cuuint32_t, void*,
                                 const cuuint64_t*, const cuuint64_t*, const cuuint32_t*,
                                 const cuuint32_t*, CUtensorMapInterleave, CUtensorMapSwizzle,
                                 CUtensorMapL2promotion, CUtensorMapFloatOOBfill) {
-  memset(map, 1, sizeof *map);
+  memset(map, 255, sizeof *map);
   return CUDA_SUCCESS;
 }
 
@@ -76,6 +95,9 @@ CUresult cuMemsetD8Async(CUdeviceptr address, unsigned char byte, size_t size, C
 CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned, unsigned, unsigned, unsigned,
                         unsigned, unsigned, CUstream, void** parameters, void**) {
   printf("launch %zu with %u blocks and %d\n", (size_t)function, blocks, *(int*)parameters[1]);
+  for (int bit = 0; bit < 1024; ++bit) {
+    if (!(((uint8_t*)parameters[2])[bit / 8] >> bit % 8 & 1)) printf("map bit %d is clear\n", bit);
+  }
   return CUDA_SUCCESS;
 }
 }

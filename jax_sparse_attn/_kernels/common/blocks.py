@@ -14,7 +14,7 @@ from cutlass import Constexpr, Int32, Int64, cute
 
 from . import ptx
 from .pages import Chunk
-from .pipeline import SWIZZLE_CHANNELS, Ring, arrive_after_copies, load_block
+from .pipeline import Ring, arrive_after_copies, load_block
 from .swizzled import SwizzledTiles, chunk_offset
 from .widen import SCALES
 
@@ -50,11 +50,8 @@ def load(
     p: Any, tiles: SwizzledTiles, parts: Parts, targets: Targets, ring: Ring, turn: Int32
 ) -> None:
     """Call from a whole warp, once the slot is empty."""
-    maps, addresses = [getattr(p, f"{name}_map") for name in targets], list(targets.values())
-    if tiles.format is None:
-        load_block(maps, *parts, tiles.block_shape, addresses, ring.full(turn))
-        return
-    load_block(maps, *parts, (tiles.block_size, SWIZZLE_CHANNELS), addresses, ring.fetched(turn))
+    arrived = ring.fetched(turn) if tiles.format else ring.full(turn)
+    load_block(p, *parts, (tiles.block_size, tiles.data_bytes), targets, arrived)
     if tiles.format == "nvfp4":
         for name, tile in targets.items():
             _copy_scales(p, name, tiles.block_size, parts, tile)

@@ -8,7 +8,7 @@ next. The four threads that share a row are a quad.
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from cutlass import Boolean, Float32, Int32, Int64, cute, range_constexpr
+from cutlass import Boolean, Constexpr, Float32, Int32, Int64, cute, range_constexpr
 
 from . import ptx, softmax
 
@@ -68,9 +68,9 @@ def quad_max(value: Float32) -> Float32:
     return cute.arch.fmax(value, cute.arch.shuffle_sync_bfly(value, 2))
 
 
-def own_peak(scores: cute.Tensor, half: int, scale_log2: Float32, wanted: Any) -> Float32:
-    """What this thread's columns propose as a row's peak."""
-    return softmax.candidate_peak(softmax.largest(row_values(scores, half)) * scale_log2, wanted)
+def own_logits(scores: cute.Tensor, scale_log2: Float32) -> list[Float32]:
+    """Each row's largest among this thread's columns."""
+    return [softmax.largest(row_values(scores, half)) * scale_log2 for half in HALVES]
 
 
 def exponentiate(
@@ -83,6 +83,35 @@ def exponentiate(
         scores[i] = weight = ptx.exp2(scores[i] * scale_log2 + biases[half])
         totals[half] = totals[half] + weight if half in totals else weight
     return [totals[half] for half in HALVES]
+
+
+@cute.jit
+def _bias_large_rows(
+    scores: cute.Tensor,
+    scale_log2: Float32,
+    biases: Sequence[Float32],
+    large: Sequence[Boolean],
+    exponent: Constexpr,
+) -> None:
+    """Change the scores of large rows so that they need no bias. The others keep their bits."""
+    if cute.arch.vote_any_sync(large[0] | large[1]):
+        inverse = ptx.reciprocal(scale_log2)
+        for i in range_constexpr(cute.size(scores)):
+            biased = exponent(scores[i], scale_log2, biases[i // 2 % 2]) * inverse
+            scores[i] = ptx.select(large[i // 2 % 2], biased, scores[i])
+
+
+def settle_biases(
+    scores: cute.Tensor,
+    scale_log2: Float32,
+    biases: Sequence[Float32],
+    exponent: Any = softmax.below_lse,
+    wanted: Sequence[Any] = (True, True),
+) -> list[Float32]:
+    """Put the biases of large rows into their scores, and return those that are left to add."""
+    large = [softmax.is_large(biases[half]) & wanted[half] for half in HALVES]
+    _bias_large_rows(scores, scale_log2, biases, large, exponent)
+    return [ptx.select(large[half], 0.0, biases[half]) for half in HALVES]
 
 
 def round_weights(scores: cute.Tensor, dtype: Any) -> list[Int32]:
@@ -110,14 +139,27 @@ def raise_peaks(rows: Any, candidates: Sequence[Float32]) -> None:
         rows.rescale(factors)
 
 
+def _biases(rows: Any, wanted: Sequence[Any]) -> list[Float32]:
+    return [ptx.select(wanted[half], -rows.peak[half], -ptx.INF) for half in HALVES]
+
+
+def _any_needs_care(rows: Any, bounds: Sequence[Float32], wanted: Sequence[Any]) -> Boolean:
+    doubts = [wanted[half] & softmax.needs_care(bounds[half], rows.peak[half]) for half in HALVES]
+    return cute.arch.vote_any_sync(doubts[0] | doubts[1])
+
+
 @cute.jit
 def _follow_peaks(
     rows: Any, scores: cute.Tensor, wanted: Sequence[Any], scale_log2: Float32
-) -> None:
-    """Peaks rarely move, and until one does a quad need not agree on its candidates."""
-    own = [own_peak(scores, half, scale_log2, wanted[half]) for half in HALVES]
-    if _any_outgrows(own, rows.peak):
-        raise_peaks(rows, [quad_max(candidate) for candidate in own])
+) -> list[Float32]:
+    """Return the biases. Peaks rarely move, and until one does a quad need not agree on them."""
+    own, biases = own_logits(scores, scale_log2), _biases(rows, wanted)
+    if _any_needs_care(rows, own, wanted):
+        raise_peaks(rows, [quad_max(softmax.candidate_peak(own[h], wanted[h])) for h in HALVES])
+        biases = settle_biases(
+            scores, scale_log2, _biases(rows, wanted), softmax.below_peak, wanted
+        )
+    return biases
 
 
 def hide_columns(scores: cute.Tensor, limits: Sequence[Int32], holes: Int32, filler: float) -> None:
@@ -129,17 +171,14 @@ def hide_columns(scores: cute.Tensor, limits: Sequence[Int32], holes: Int32, fil
             scores[i] = ptx.select(i // 4 * 8 + i % 2 < end, scores[i], filler)
 
 
-def _weigh(rows: Any, scores: cute.Tensor, wanted: Sequence[Any], scale_log2: Float32) -> None:
-    biases = [ptx.select(wanted[half], -rows.peak[half], -ptx.INF) for half in HALVES]
+def _weigh(rows: Any, scores: cute.Tensor, biases: Sequence[Float32], scale_log2: Float32) -> None:
     for half, total in enumerate(exponentiate(scores, scale_log2, biases)):
         rows.total[half] += total
 
 
 def weigh_scores(rows: Any, scores: cute.Tensor, scale_log2: Float32) -> None:
     """One step of the online softmax: turn masked scores into weights, in place."""
-    wanted = [Boolean(True)] * 2
-    _follow_peaks(rows, scores, wanted, scale_log2)
-    _weigh(rows, scores, wanted, scale_log2)
+    _weigh(rows, scores, _follow_peaks(rows, scores, [Boolean(True)] * 2, scale_log2), scale_log2)
 
 
 @cute.jit
@@ -156,10 +195,10 @@ def softmax_step(
     if cute.arch.vote_any_sync(cut[0] | cut[1] | (holes != 0)):
         hide_columns(scores, limits, holes, -ptx.INF)
     bounds = [softmax.upper_bound(row_values(scores, half)) * scale_log2 for half in HALVES]
-    doubts = [wanted[half] & softmax.may_outgrow(bounds[half], rows.peak[half]) for half in HALVES]
-    if cute.arch.vote_any_sync(doubts[0] | doubts[1]):
-        _follow_peaks(rows, scores, wanted, scale_log2)
-    _weigh(rows, scores, wanted, scale_log2)
+    biases = _biases(rows, wanted)
+    if _any_needs_care(rows, bounds, wanted):
+        biases = _follow_peaks(rows, scores, wanted, scale_log2)
+    _weigh(rows, scores, biases, scale_log2)
 
 
 def normalizer(peak: Float32, total: Float32) -> tuple[Float32, Float32]:
@@ -170,8 +209,9 @@ def normalizer(peak: Float32, total: Float32) -> tuple[Float32, Float32]:
 
 def softmax_block(scores: cute.Tensor, scale_log2: Float32) -> list[tuple[Float32, Float32]]:
     """Turn the scores of a lone block into weights, and return each row's `normalizer`."""
-    peaks = [quad_max(own_peak(scores, half, scale_log2, True)) for half in HALVES]
-    totals = exponentiate(scores, scale_log2, [-peak for peak in peaks])
+    peaks = [quad_max(softmax.candidate_peak(x, True)) for x in own_logits(scores, scale_log2)]
+    biases = settle_biases(scores, scale_log2, [-peak for peak in peaks], softmax.below_peak)
+    totals = exponentiate(scores, scale_log2, biases)
     return [normalizer(peaks[half], totals[half]) for half in HALVES]
 
 

@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from itertools import repeat
 from typing import Any, NamedTuple
 
-from cutlass import Constexpr, Float32, Int32, Int64, cute, range_constexpr
+from cutlass import Boolean, Constexpr, Float32, Int32, Int64, cute, range_constexpr
 
 from ..signatures.backward import STATISTICS_BYTES
-from . import ptx
+from . import ptx, softmax
 from .fragments import HALVES
 from .items import Row
 
@@ -49,10 +49,21 @@ class Columns(NamedTuple):
         limits = ptx.load_shared(self._at(_LIMIT, share * cute.arch.lane_idx()), share)
         return ptx.select(limits[0] < limits[-1], limits[0], limits[-1])
 
+    def has_large_bias(self) -> Boolean:
+        """In one lane's share of the columns."""
+        share = self.size // 32
+        biases = ptx.load_shared(self._at(_BIAS, share * cute.arch.lane_idx()), share, Float32)
+        return softmax.is_large(biases[0]) | softmax.is_large(biases[-1])
+
     def sum_rows(self, first: Int32) -> list[Int32]:
         """Where the query gradients go, for each half of the strip of rows at `first`."""
         row = first + (ptx.fresh("laneid") >> 2)
         return [ptx.load_shared(self._at(_SUMS, row + 8 * half))[0] for half in HALVES]
+
+
+def _cap_exponents(logits: cute.Tensor, address: Int32) -> None:
+    for i, bias in enumerate(Columns(address, 2 * cute.size(logits)).each(_BIAS)):
+        logits[i] = softmax.capped(logits[i], bias)
 
 
 def _hide_keys(logits: cute.Tensor, address: Int32, first_key: Int32) -> None:
@@ -71,8 +82,11 @@ def _add_biases(scores: cute.Tensor, address: Int32, scale_log2: Float32) -> Non
 def recompute_weights(p: Any, scores: cute.Tensor, address: Int32, first_key: Int32) -> None:
     """Turn the scores of the strip at the block's `first_key` into weights, in place."""
     least = Columns(address, 2 * cute.size(scores)).least_limit()
+    large = Columns(address, 2 * cute.size(scores)).has_large_bias()
     _add_biases(scores, address, p.scale_log2)
-    if cute.arch.vote_any_sync(least < first_key + 16):
+    if cute.arch.vote_any_sync((least < first_key + 16) | large):
+        if cute.arch.vote_any_sync(large):
+            _cap_exponents(scores, address)
         _hide_keys(scores, address, first_key)
     for i in range_constexpr(cute.size(scores)):
         scores[i] = ptx.exp2(scores[i])

@@ -14,13 +14,24 @@ import cutlass
 from cutlass import Float32, Int32, Int64, cute, range_constexpr
 
 from ..catalog import Variant, capability
-from . import fragments, gather, items, mma, ptx, startup
+from . import fragments, gather, items, mma, ptx, softmax, startup
 from .fragments import HALVES
 from .items import ITEM_BYTES, Item, Row
 from .pages import Chunk
 
 PAIRS, WARPS = 64, 4
 CHUNK = 64  # keys whose gradients are computed at a time
+
+
+def _with_one_head(p: Any, item: Item) -> Item:
+    """All key-value heads share the index keys, and so the sums of their gradients."""
+    head_row, key = ptx.divide(item.first_key_slot, p.keys)
+    return item._replace(first_key_slot=ptx.divide(head_row, p.kv_heads)[0] * p.keys + key)
+
+
+def _of_half(value: Int32, half: int) -> Int32:
+    """Lane i has the value for the strip's row i."""
+    return cute.arch.shuffle_sync(value, (ptx.fresh("laneid") >> 2) + 8 * half)
 
 
 class IndexLossKernel(ptx.Static):
@@ -59,12 +70,14 @@ class IndexLossKernel(ptx.Static):
     def run(self, p: Any) -> None:
         base = startup.allocate_bytes(self.shared_bytes, 1024)
         warp = startup.warp_number()
+        p = p._replace(teacher_scale_log2=softmax.scaled(p.teacher_scale_log2, p.scale_factor))
         segment, pairs = Int32(0), Int32(1)
         while pairs > 0:
             item, segment = items.claim_together(p, segment, base + self.item_at)
             pairs = item.pairs
             if pairs > 0:
                 self.load_keys(p, base, item)
+                item = _with_one_head(p, item)
                 for first in cutlass.range(16 * warp, pairs + 16 * warp, PAIRS, unroll=1):
                     row = first + (cute.arch.lane_idx() & 15)
                     pair = items.move_to_row(p, items.read_pair(p, item, row), row)
@@ -83,14 +96,11 @@ class IndexLossKernel(ptx.Static):
 
     @cute.jit
     def slab(self, p: Any, base: Int32, warp: Int32, item: Item, pair: Row) -> None:
-        rows = [
-            Row(*[cute.arch.shuffle_sync(x, (cute.arch.lane_idx() >> 2) + 8 * half) for x in pair])
-            for half in HALVES
-        ]
-        teacher = self.teach(p, base, self.strip(base, warp), pair.query, rows)
+        teacher = self.teach(p, base, self.strip(base, warp), pair.query)
         logits = fragments.zeros(self.block_size)
         query = gather.read_strip(self.index_dim, self.strip(base, warp))
         mma.add_transposed(logits, query, self.mma_tile(base + self.index_keys_at, self.index_dim))
+        rows = [Row(*[_of_half(x, half) for x in pair]) for half in HALVES]
         self.normalize(p, teacher, logits, rows)
         if p.backward != 0:
             self.add_gradients(p, base, warp, item, self.slopes(p, teacher, logits, rows), rows)
@@ -103,14 +113,13 @@ class IndexLossKernel(ptx.Static):
         return [ptx.load_if(r >= 0, array + 4 * Int64(r * step + at), Float32(0)) for r in rows]
 
     @cute.jit
-    def teach(
-        self, p: Any, base: Int32, strip: Int32, source: Int32, rows: list[Row]
-    ) -> cute.Tensor:
+    def teach(self, p: Any, base: Int32, strip: Int32, source: Int32) -> cute.Tensor:
         """The sum of the heads' weights, unmasked. It ends by requesting the index queries."""
         total, heads = fragments.zeros(self.block_size), p.teacher_heads
+        queries = [_of_half(source, half) for half in HALVES]
         gather.gather_strip(p.query, source * heads, self.head_dim, strip)
         for head in cutlass.range(heads, unroll=1):
-            lse = self._numbers(p.teacher_lse, [row.query for row in rows], heads, head)
+            lse = self._numbers(p.teacher_lse, queries, heads, head)
             query = gather.read_strip(self.head_dim, strip)
             if head + 1 < heads:
                 gather.gather_strip(p.query, source * heads + head + 1, self.head_dim, strip)
@@ -118,6 +127,7 @@ class IndexLossKernel(ptx.Static):
                 gather.gather_strip(p.index_query, source, self.index_dim, strip)
             scores = self.teacher_scores(query, base)
             biases = [-ptx.LOG2_E * x for x in lse]
+            biases = fragments.settle_biases(scores, p.teacher_scale_log2, biases)
             for i in range_constexpr(cute.size(total)):
                 total[i] += ptx.exp2(scores[i] * p.teacher_scale_log2 + biases[i // 2 % 2])
         return total
@@ -125,10 +135,13 @@ class IndexLossKernel(ptx.Static):
     def normalize(self, p: Any, teacher: cute.Tensor, logits: cute.Tensor, rows: list[Row]) -> None:
         """Make them p and log2(q), which are 0 and -inf for hidden keys."""
         lse = self._numbers(p.student_lse, [row.query for row in rows])
+        scale_log2 = softmax.scaled(p.student_scale_log2, p.index_scale_factor)
         share, limits = 1.0 / Float32(p.teacher_heads), [row.limit for row in rows]
+        biases = [-ptx.LOG2_E * x for x in lse]
+        biases = fragments.settle_biases(logits, scale_log2, biases)
         for i in range(cute.size(teacher)):
             teacher[i] *= share
-            logits[i] = logits[i] * p.student_scale_log2 - ptx.LOG2_E * lse[i // 2 % 2]
+            logits[i] = logits[i] * scale_log2 + biases[i // 2 % 2]
         fragments.hide_columns(teacher, limits, Int32(0), 0.0)
         fragments.hide_columns(logits, limits, Int32(0), -ptx.INF)
 

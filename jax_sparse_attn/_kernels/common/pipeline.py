@@ -1,10 +1,10 @@
 """TMA loads, and the barrier rings that hand shared memory from producers to consumers."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import cutlass
-from cutlass import Constexpr, Int32, Int64, cute, range_constexpr
+from cutlass import Constexpr, Int32, Int64, Uint32, cute, range_constexpr
 
 from . import ptx
 from .pages import Chunk, locate
@@ -88,46 +88,55 @@ def load_box(tensor_map: Int64, at: Sequence[Int32], shared: Int32, full: cute.P
 
 
 @cute.jit
-def _clear_parts(parts: Int32, size: Any, shape: Constexpr, tiles: Sequence[Int32]) -> None:
-    rows, head_dim = shape
-    for row in cutlass.range(cute.arch.lane_idx() >> 3, rows, 4, unroll=1):
-        if parts >> ptx.divide(row, size)[0] & 1 != 0:
-            at = 128 * row + 16 * (cute.arch.lane_idx() & 7)
-            for i in range_constexpr(len(tiles)):
-                for panel in range_constexpr(head_dim // SWIZZLE_CHANNELS):
-                    ptx.store_shared(tiles[i] + 128 * panel * rows + at, [Int32(0)] * 4)
+def _copy_part(
+    p: Any, part: Chunk, first_row: Int32, size: Any, shape: Constexpr, tiles: Mapping[str, Int32]
+) -> None:
+    """The warp does what TMA would, and waits for it."""
+    (rows, head_bytes), lane = shape, ptx.fresh("laneid")
+    for row in cutlass.range(lane >> 3, size, 4, unroll=1):
+        byte = 16 * (lane & 7)
+        source = (Int64(part.first_key + row) * p.kv_heads + part.kv_head) * head_bytes + byte
+        at, inside = 128 * (first_row + row) + (byte ^ 16 * (row & 7)), row < part.count
+        for i in range_constexpr(len(tiles) * _panels(head_bytes)):
+            name, panel = list(tiles)[i % len(tiles)], i // len(tiles)
+            target, array = tiles[name] + 128 * panel * rows + at, getattr(p, name)
+            ptx.copy_async_if(inside & (byte < head_bytes), target, array + source + 128 * panel)
+    ptx.asm("cp.async.wait_all;")
     ptx.fence_async_proxy()
+
+
+def _panels(head_bytes: int) -> int:
+    return -(-head_bytes // 128)
 
 
 @cute.jit
 def load_block(
-    maps: Sequence[Int64],
-    part: Chunk,
-    size: Any,
-    shape: Constexpr,
-    tiles: Sequence[Int32],
-    full: cute.Pointer,
+    p: Any, part: Chunk, size: Any, shape: Constexpr, tiles: Mapping[str, Int32], full: cute.Pointer
 ) -> None:
-    """Fill a tile of `shape` from each map, and arrive once. Call from a whole warp.
+    """Fill the tiles of "key" or "value", and arrive once. Call from a whole warp.
 
-    Lane i loads its `part` into the `size` rows from row i * size on. A map has two row axes of
-    equal stride, one only `size` long, and its base lies that many rows early. Starting part-way
-    along the short axis puts the unwanted rows out of bounds, where TMA writes zeros without
-    reading: NaN past a sequence's end never reaches the chip. But a box with no row in bounds can
-    fault where nothing is mapped at that base, so the warp clears empty parts itself.
+    `shape` is a tile's rows, and a head's bytes in the cache. Lane i loads its `part` into the
+    `size` rows from row i * size on. A map has two row axes of equal stride, one only `size` long.
+    Starting part-way along the short axis puts the unwanted rows out of bounds, where TMA writes
+    zeros without reading: NaN past a sequence's end never reaches the chip. A part that ends within
+    the array's first `size` rows would start before the long axis does, so the warp copies it. Only
+    a block's last part can be that short.
     """
-    (rows, head_dim), row = shape, cute.arch.lane_idx() * size
-    panels, empty = head_dim // SWIZZLE_CHANNELS, (row < rows) & (part.count <= 0)
-    cleared = cute.arch.vote_ballot_sync(empty)
-    if cleared != 0:
-        _clear_parts(cleared, size, shape, tiles)
-    expect_bytes(full, 2 * head_dim * len(tiles) * (rows - cute.arch.popc(cleared) * size))
-    if (row < rows) & ~empty:
+    (rows, head_bytes), row = shape, cute.arch.lane_idx() * size
+    panels, along = _panels(head_bytes), part.first_key + part.count - size
+    early = (row < rows) & (part.count > 0) & (along < 0)
+    copied = cute.arch.vote_ballot_sync(early)
+    if copied != 0:
+        lane = Int32(cute.arch.bfind(Uint32(copied)))
+        first_key, count = [cute.arch.shuffle_sync(x, lane) for x in part[:2]]
+        _copy_part(p, Chunk(first_key, count, part.kv_head), lane * size, size, shape, tiles)
+    expect_bytes(full, 128 * panels * len(tiles) * (rows - ptx.select(copied != 0, size, Int32(0))))
+    if (row < rows) & ~early:
         for i in range_constexpr(len(tiles) * panels):
-            panel = part.kv_head * panels + i % panels
-            at = (0, size - part.count, panel, part.first_key + part.count)
-            target = tiles[i // panels] + 128 * (i % panels * rows + row)
-            load_box(maps[i // panels], at, target, full)
+            name, panel = list(tiles)[i // panels], i % panels
+            at = (0, size - part.count, part.kv_head * panels + panel, along)
+            target = tiles[name] + 128 * (panel * rows + row)
+            load_box(getattr(p, f"{name}_map"), at, target, full)
 
 
 def locate_parts(p: Any, chunk: Chunk, rows: int) -> tuple[Chunk, Int32]:

@@ -7,7 +7,7 @@ import cutlass
 from cutlass import AddressSpace, BFloat16, Boolean, Float16, Float32, Int32, Int64, cute
 from cutlass._mlir.dialects import llvm
 
-INF = float("inf")
+INF, NAN = float("inf"), float("nan")
 LOG2_E = 1.4426950408889634
 DTYPES = {"bfloat16": BFloat16, "float16": Float16, "float32": Float32}
 SUFFIXES = {BFloat16: "bf16", Float16: "f16"}
@@ -117,6 +117,11 @@ def load_if(condition: Any, address: Int64, default: Any, kind: str = "b32") -> 
     return asm(text, condition, address, default, outputs=[type(default)])[0]
 
 
+def load_factor(address: Int64, index: Int32 | int = 0) -> Float32:
+    """One of some float32 values, or 1 if their address is null."""
+    return load_if(address != 0, address + 4 * Int64(index), Float32(1))
+
+
 def load_words_if(condition: Any, address: Int64, count: int = 4, hint: str = "") -> list[Int32]:
     """Read one, two or four words, or give zeros without touching memory."""
     clear = " ".join(f"mov.b32 ${i}, 0;" for i in range(count))
@@ -181,6 +186,16 @@ def load_matrices(shared: Int32, transposed: bool = False) -> list[Int32]:
 def store_matrices(shared: Int32, words: Sequence[Int32]) -> None:
     """The inverse of `load_matrices`, from sm_90 on."""
     asm(f"stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {operands(1, 4)};", shared, *words)
+
+
+def rounded_product(a: Float32, b: Float32) -> Float32:
+    """Never fused with an addition."""
+    return asm("mul.rn.f32 $0, $1, $2;", a, b, outputs=[Float32], pure=True)[0]
+
+
+def reciprocal(x: Float32) -> Float32:
+    """Approximate, but over the whole range of float32."""
+    return asm("rcp.approx.f32 $0, $1;", x, outputs=[Float32], pure=True)[0]
 
 
 def exp2(x: Float32) -> Float32:

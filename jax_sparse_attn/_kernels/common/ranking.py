@@ -14,10 +14,10 @@ from ..signatures.indexer import NARROW, STEP_KEYS, WIDE
 from . import fragments, ptx, softmax
 from .fragments import HALVES
 from .pages import PIECE, Chunk
+from .ptx import NAN  # which a maximum skips
 from .tiles import find_run
 
 FORCED, UNSCORED, EMPTY = 2**31 - 1, -(2**31) + 1, -(2**31)
-NAN = float("nan")  # which a maximum skips
 
 
 class Tile(NamedTuple):

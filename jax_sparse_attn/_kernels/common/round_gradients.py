@@ -24,8 +24,11 @@ class Kernel(PerThread):
                     words = ptx.load_words_if(present, line + 64 * (source & 1) + 16 * quad)
                     for i in range_constexpr(4):
                         total[i // 2 * 8 + 2 * quad + i % 2] += words[i].bitcast(Float32)
-            words = ptx.pack(self.dtype, [total[i] * p.scale for i in range(16)])
-            target = Int64(locate_slot(p, slot).row * p.group + head)
-            address = p.gradient + 2 * (target * p.head_dim + 16 * vector)
-            ptx.store_if(True, address, words[:4])
-            ptx.store_if(True, address + 16, words[4:])
+            where = locate_slot(p, slot)
+            scale = p.scale * ptx.load_factor(p.scale_factor)
+            scale *= ptx.load_factor(p.row_factors, ptx.divide(where.head_row, p.kv_heads)[0])
+            words = ptx.pack(self.dtype, [total[i] * scale for i in range(16)])
+            target = Int64(where.row * p.group + head) * p.head_dim + 16 * vector
+            address = p.gradient + self.dtype.width // 8 * target
+            for i in range_constexpr(0, len(words), 4):
+                ptx.store_if(True, address + 4 * i, words[i : i + 4])

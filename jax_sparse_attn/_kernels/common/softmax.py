@@ -3,17 +3,29 @@
 A row's state is a `peak`, in units of log2, and a `total` of 2 ** (logit - peak). The peak is -inf
 exactly when the row has attended to nothing, so NaN in an idle row is dropped and NaN in a live row
 is passed on.
+
+A weight's exponent is one fused multiply-add, which leaves the rounding error of the peak in it.
+Beyond LARGE that error would keep a row's top weight from being 1, and in the end make it 0 or inf.
+Such rows take a slower way.
 """
 
 from collections.abc import Sequence
 
 import cutlass
-from cutlass import Boolean, Float32, Int32, cute
+from cutlass import Boolean, Float32, Int32, Int64, cute
 
 from . import ptx
 
 LOWEST = -3e38  # the peak of a row whose logits are all -inf or NaN
 SLACK = 8.0  # weights may reach 2 ** SLACK before the peak moves, which spares most rescaling
+LARGE = 2.0**10  # its rounding error is an eighth of a float16 weight's
+LSE_ERROR = 2.0**-21  # relative: what an lse may have lost on its way through memory and back
+
+
+def scaled(scale: Float32, factor: Int64) -> Float32:
+    """A scale times its traced factor, if the call has one. It stays in a uniform register."""
+    product = scale * ptx.load_factor(factor)
+    return cute.arch.make_warp_uniform(product.bitcast(Int32)).bitcast(Float32)
 
 
 def largest(values: Sequence[Float32]) -> Float32:
@@ -38,9 +50,12 @@ def upper_bound(values: Sequence[Float32]) -> Float32:
     return cutlass.max(*chains).bitcast(Float32)
 
 
-def may_outgrow(bound: Float32, peak: Float32) -> Boolean:
-    """True for NaN too, which says nothing about the other values."""
-    return ~(bound <= peak + SLACK)
+def needs_care(bound: Float32, peak: Float32) -> Boolean:
+    """Whether a row's peak is large, or may be outgrown by logits up to `bound`.
+
+    True for a bound of NaN too, which says nothing about the other values.
+    """
+    return ~(bound <= ptx.select(is_large(peak), ptx.NAN, peak + SLACK))
 
 
 def candidate_peak(logit: Float32, wanted: Boolean | bool) -> Float32:
@@ -49,7 +64,27 @@ def candidate_peak(logit: Float32, wanted: Boolean | bool) -> Float32:
 
 
 def outgrows(candidate: Float32, peak: Float32) -> Boolean:
-    return candidate > peak + SLACK
+    """A large peak has no slack, since adding that could round up by as much again."""
+    return candidate > ptx.select(is_large(peak), peak, peak + SLACK)
+
+
+def is_large(logit: Float32) -> Boolean:
+    return cute.math.abs(logit) > LARGE
+
+
+def below_peak(score: Float32, scale_log2: Float32, bias: Float32) -> Float32:
+    """A weight's exponent, given the negated peak. The logit is rounded just as the peak was."""
+    return ptx.rounded_product(score, scale_log2) + bias
+
+
+def below_lse(score: Float32, scale_log2: Float32, bias: Float32) -> Float32:
+    """A weight's exponent, given the negated lse."""
+    return capped(score * scale_log2 + bias, bias)
+
+
+def capped(exponent: Float32, bias: Float32) -> Float32:
+    """No weight is above 1, and one that the lse cannot tell from 1 is 1."""
+    return ptx.select(exponent > -LSE_ERROR * cute.math.abs(bias), 0.0, exponent)
 
 
 def move_peak(candidate: Float32, peak: Float32) -> tuple[Float32, Float32]:

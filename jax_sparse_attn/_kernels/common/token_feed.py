@@ -2,23 +2,25 @@
 
 A slot of the ring is a swizzled tile of 32 rows: query heads, or a chunk's tokens. Entries that do
 not count become zeros and are never read. Each slot comes with two words: which of its entries
-count, and whether it is its job's last chunk. Every job has at least one chunk.
+count, and where in the list the next chunk starts, or -1 after the job's last. A job's first chunk
+is always sent, and the others only if some entry counts.
 """
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import cutlass
-from cutlass import Boolean, Constexpr, Int32, Int64, Uint32, cute
+from cutlass import Boolean, Constexpr, Int32, Int64, Uint32, cute, range_constexpr
 
 from ..catalog import Variant
 from ..signatures.tokens import CHUNK, HEADS, SLOPE_BYTES
-from . import fragments, ptx
+from . import fragments, ptx, softmax
 from .pipeline import Ring, arrive_after_copies
 from .swizzled import chunk_offset, swizzled_tile
 
 GATHERERS = 128 + 4  # arrivals that fill a slot: each thread's copies, and each warp's stores
 READERS = 8  # arrivals that free one
+SEARCHED = 8  # chunks at a time, in the search for an entry that counts
 
 
 class Job(NamedTuple):
@@ -38,10 +40,12 @@ class Job(NamedTuple):
         """For each half of the strip at the group's head `first`."""
         return [self.row(p, first + (ptx.fresh("laneid") >> 2) + 8 * h) for h in fragments.HALVES]
 
+    def entry_address(self, p: Any, entry: Int32) -> Int64:
+        return p.token_indices + 4 * (Int64(self.token) * p.top_k + entry)
+
     def entry(self, p: Any, entry: Int32, end: Int32) -> Int32:
         """The list's entry, or -1 from `end` on."""
-        address = p.token_indices + 4 * (Int64(self.token) * p.top_k + entry)
-        return ptx.load_if(entry < end, address, Int32(-1))
+        return ptx.load_if(entry < end, self.entry_address(p, entry), Int32(-1))
 
 
 def locate_job(p: Any, index: Int32) -> Job:
@@ -54,6 +58,34 @@ def locate_job(p: Any, index: Int32) -> Job:
 def job_range(p: Any) -> tuple[Int32, Int32, Int32]:
     """The jobs of this block of a persistent grid."""
     return cute.arch.block_idx()[0], p.slots * p.splits * p.head_groups, cute.arch.grid_dim()[0]
+
+
+def counts(p: Any, entry: Int32) -> Boolean:
+    return Uint32(entry) < Uint32(p.keys)
+
+
+@cute.jit
+def skip_ignored(p: Any, job: Job, first: Int32, end: Int32) -> Int32:
+    """The first place in the list from `first` on whose entry counts, or `end`. For a warp."""
+    found = end
+    while first < found:
+        lane = ptx.fresh("laneid")
+        ahead = first + CHUNK * (SEARCHED + lane)  # a line for each lane
+        ptx.prefetch_if(ahead < end, job.entry_address(p, ahead))
+        address, left, nearest = job.entry_address(p, first + lane), end - first - lane, end
+        for i in range_constexpr(CHUNK * (SEARCHED - 1), -1, -CHUNK):
+            entry = ptx.load_if(i < left, address + 4 * i, Int32(-1))
+            nearest = ptx.select(counts(p, entry), i, nearest)
+        found = cutlass.min(first + lane + nearest, end)
+        found = cute.arch.warp_redux_sync(found, "min")
+        first += CHUNK * SEARCHED
+    return found
+
+
+def rescaled(p: Any) -> Any:
+    """The parameters, with any traced factor in both scales."""
+    scale, scale_log2 = (softmax.scaled(x, p.scale_factor) for x in (p.scale, p.scale_log2))
+    return p._replace(scale=scale, scale_log2=scale_log2)
 
 
 def slopes_address(p: Any, job: Int32, first_entry: Int32) -> Int64:
@@ -76,9 +108,14 @@ class Feed(NamedTuple):
     tiles: Int32
     words: Int32
 
+    def read_words(self, turn: Int32) -> tuple[Int32, Int32]:
+        counted, following = ptx.load_shared(self.words + 8 * self.ring.slot(turn), 2)
+        return counted, cute.arch.make_warp_uniform(following)
+
     def read(self, turn: Int32) -> tuple[Int32, Boolean]:
-        counted, last = ptx.load_shared(self.words + 8 * self.ring.slot(turn), 2)
-        return counted, cute.arch.make_warp_uniform(last) != 0
+        """Which entries count, and whether the chunk is the last."""
+        counted, following = self.read_words(turn)
+        return counted, following < 0
 
 
 class TokenKernel(ptx.Static):
@@ -140,20 +177,24 @@ class TokenKernel(ptx.Static):
     def gather_chunks(self, p: Any, feed: Feed, turn: Int32, job: Job) -> Int32:
         """Send a job's chunks, and return the next turn. Lane i reads entry i, a chunk ahead."""
         uniform = cute.arch.make_warp_uniform
-        begin = job.split * p.split_entries
-        entry = job.entry(p, begin + cute.arch.lane_idx(), p.top_k)
-        end = uniform(cutlass.min(p.top_k_lengths[job.token], begin + p.split_entries))
+        first = job.split * p.split_entries
+        entry = job.entry(p, first + cute.arch.lane_idx(), p.top_k)
+        end = uniform(cutlass.min(p.top_k_lengths[job.token], first + p.split_entries))
         first_key = uniform(p.key_row[job.batch(p)]) * p.keys
-        for first in cutlass.range(begin, cutlass.max(end, begin + 1), CHUNK, unroll=1):
+        while first >= 0:
             lane = ptx.fresh("laneid")
-            counts = (first + lane < end) & (Uint32(entry) < Uint32(p.keys))
-            source = ptx.select(counts, first_key + entry, -1)
-            entry = job.entry(p, first + CHUNK + lane, end)
+            source = ptx.select((first + lane < end) & counts(p, entry), first_key + entry, -1)
+            first += CHUNK
+            entry = job.entry(p, first + lane, end)
             feed.ring.wait_empty(turn)
             self.copy_tokens(p, source, self.slot(feed, turn))
-            words = [cute.arch.vote_ballot_sync(source >= 0), Int32(first + CHUNK >= end)]
-            ptx.store_shared(feed.words + 8 * feed.ring.slot(turn), words)
             arrive_after_copies(feed.ring.full(turn))
+            counted = cute.arch.vote_ballot_sync(source >= 0)
+            if ~cute.arch.vote_any_sync(counts(p, entry)):
+                first = skip_ignored(p, job, first + CHUNK, end)
+                first = ptx.select(first < end, first & -CHUNK, -1)
+                entry = job.entry(p, first + ptx.fresh("laneid"), ptx.select(first < 0, -1, end))
+            ptx.store_shared(feed.words + 8 * feed.ring.slot(turn), [counted, first])
             feed.ring.publish(turn)
             turn += 1
         return turn

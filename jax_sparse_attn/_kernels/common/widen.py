@@ -12,7 +12,7 @@ import cutlass
 from cutlass import BFloat16, Constexpr, Float32, Int32, Int64, const_expr, cute
 
 from ..catalog import Variant, capability
-from . import ptx
+from . import ptx, softmax
 from .pages import PIECE, Chunk
 
 BITS = {None: 16, "fp8": 8, "nvfp4": 4}
@@ -52,10 +52,11 @@ class Widener(ptx.Static):
         return scale * 2.0**NVFP4_SHIFT if self.format == "nvfp4" else scale
 
     def rescaled(self, p: Any) -> Any:
-        """The parameters, with the size of the keys' tensor scale in the softmax's."""
+        """The parameters, with all factors of the softmax's scale in `scale_log2`."""
+        scale = softmax.scaled(p.scale_log2, p.scale_factor)
         if self.format is None:
-            return p
-        scale = p.scale_log2 * cute.math.abs(self.tensor_scale(p, "key"))
+            return p._replace(scale_log2=scale)
+        scale *= cute.math.abs(self.tensor_scale(p, "key"))
         return p._replace(scale_log2=ptx.select(scale < 1e-37, Float32(1e-37), scale))
 
     def multiply(self, a: Int32, b: Int32 | int) -> Int32:

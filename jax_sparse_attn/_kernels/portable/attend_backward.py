@@ -10,7 +10,7 @@ import cutlass
 from cutlass import Int32, cute, range_constexpr
 
 from ..catalog import Variant, capability
-from ..common import fragments, gather, gradients, items, mma, ptx, startup
+from ..common import fragments, gather, gradients, items, mma, ptx, softmax, startup
 from ..common.gradients import COLUMN_BYTES, Columns
 from ..common.items import ITEM_BYTES, Item, Row
 from ..common.pages import Chunk
@@ -43,6 +43,7 @@ class Kernel(ptx.Static):
     def run(self, p: Any) -> None:
         base = startup.allocate_bytes(self.shared_bytes, 128)
         warp = startup.warp_number()
+        p = p._replace(scale_log2=softmax.scaled(p.scale_log2, p.scale_factor))
         segment, pairs = Int32(0), Int32(1)
         while pairs > 0:
             item, segment = items.claim_together(p, segment, base + self.item_at)

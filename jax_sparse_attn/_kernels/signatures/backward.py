@@ -118,6 +118,8 @@ class AttendBackward(NamedTuple):
 
     key_map: TensorMap
     value_map: TensorMap
+    key: Address
+    value: Address
     query: Address
     d_output: Address
     statistics: Address
@@ -135,6 +137,7 @@ class AttendBackward(NamedTuple):
     deterministic: Int
     has_sinks: Int
     scale_log2: Float
+    scale_factor: Address
 
 
 class RoundGradients(NamedTuple):
@@ -152,3 +155,5 @@ class RoundGradients(NamedTuple):
     parts: Int
     deterministic: Int
     scale: Float
+    scale_factor: Address
+    row_factors: Address  # float32 [B], or null: they undo the cotangents' scaling

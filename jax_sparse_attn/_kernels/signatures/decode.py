@@ -32,6 +32,7 @@ class AttendDecode(NamedTuple):
     splits: Int
     has_sinks: Int
     scale_log2: Float
+    scale_factor: Address
 
 
 class MergeSplits(NamedTuple):

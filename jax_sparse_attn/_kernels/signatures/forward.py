@@ -115,6 +115,7 @@ class AttendStrays(NamedTuple):
     crew_tokens: Int
     wide_partials: Int  # whether partials are float32
     scale_log2: Float  # scale * log2(e), positive
+    scale_factor: Address  # one positive float32 that multiplies it, or null
 
 
 @reads_cache
@@ -145,6 +146,7 @@ class AttendTiles(NamedTuple):
     head_tiles: Int
     wide_partials: Int
     scale_log2: Float
+    scale_factor: Address
 
 
 class Combine(NamedTuple):

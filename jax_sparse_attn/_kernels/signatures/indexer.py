@@ -67,12 +67,13 @@ class IndexLoss(NamedTuple):
     losses: Address  # float32 [B, T, K, top_k], written unless `backward`
     d_loss: Address  # float32 [B, T, K]
     query_sums: Address
-    key_sums: Address
+    key_sums: Address  # [B, S, Hi]
     segments: Table
     items: Table
     pairs: Table
     segment_count: Int
     segment_items: Int
+    keys: Int
     kv_heads: Int
     teacher_heads: Int  # G
     group: Int  # 1
@@ -80,3 +81,5 @@ class IndexLoss(NamedTuple):
     backward: Int
     teacher_scale_log2: Float
     student_scale_log2: Float
+    scale_factor: Address
+    index_scale_factor: Address

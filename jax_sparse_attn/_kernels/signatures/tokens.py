@@ -47,3 +47,5 @@ class Tokens(NamedTuple):
     split_entries: Int  # a multiple of CHUNK
     scale: Float
     scale_log2: Float
+    scale_factor: Address  # one positive float32 that multiplies both, or null
+    row_factors: Address  # float32 [B], or null: they undo the cotangents' scaling

@@ -84,7 +84,8 @@ class Kernel(TokenKernel):
         base = tmem.allocate(allocation, warp, ISSUER)
 
         if warp < ISSUER:
-            self.attend(p, shared, tmem.strip_address(base, 32 * warp), 16 * warp)
+            address = tmem.strip_address(base, 32 * warp)
+            self.attend(token_feed.rescaled(p), shared, address, 16 * warp)
         elif warp == ISSUER:
             self.issue(p, shared, base)
         elif warp >= GATHERER:

@@ -97,7 +97,7 @@ class Kernel(SwizzledTiles):
         if warp < 4 * self.crews:
             if const_expr(self.crews == 2):
                 cute.arch.setmaxregister_increase(CREW_REGISTERS)
-            self.crew(p, shared, warp)
+            self.crew(self.rescaled(p), shared, warp)
         else:
             if const_expr(self.crews == 2):
                 cute.arch.setmaxregister_decrease(COURIER_REGISTERS)
@@ -188,8 +188,8 @@ class Kernel(SwizzledTiles):
     def load_block(self, p: AttendBackward, shared: Shared, item: Item) -> None:
         full, chunk = shared.block.full(0), Chunk(item.first_key, item.keys, item.kv_head)
         if item.pairs > 0:
-            maps, tiles = [p.key_map, p.value_map], [shared.base, shared.base + self.block_bytes]
-            load_block(maps, chunk, self.block_size, self.block_shape, tiles, full)
+            tiles = {"key": shared.base, "value": shared.base + self.block_bytes}
+            load_block(p, chunk, self.block_size, (self.block_size, self.data_bytes), tiles, full)
         else:
             shared.block.publish(0)
 

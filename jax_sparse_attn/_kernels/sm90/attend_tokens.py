@@ -86,7 +86,7 @@ class Kernel(TokenKernel):
 
         if warp < 4:
             cute.arch.setmaxregister_increase(SCORER_REGISTERS)
-            self.score(p, shared, 16 * warp)
+            self.score(token_feed.rescaled(p), shared, 16 * warp)
         elif warp < 12:
             cute.arch.setmaxregister_increase(ADDER_REGISTERS)
             self.add(p, shared, 16 * (warp & 3), ((warp >> 2) - 1) * (VALUE_DIM // 2))

@@ -7,12 +7,12 @@ query's slice of Q and dO, and walks 64 entries at a time, summing over all head
 """
 
 import cutlass
-from cutlass import Int32, Uint32, cute
+from cutlass import Int32, cute
 
 from ..catalog import Variant
 from ..common import fragments, items, ptx, startup, token_feed
 from ..common.swizzled import chunk_offset, swizzled_tile, transposed
-from ..common.token_feed import Job, TokenKernel
+from ..common.token_feed import Job, TokenKernel, counts
 from ..signatures.tokens import HEADS, MATRIX_BYTES, VALUE_DIM, Tokens, slice_channels
 from . import wgmma
 
@@ -48,8 +48,12 @@ class Kernel(TokenKernel):
         ptx.fence_async_proxy()
         cute.arch.sync_threads()
 
-        for entry in cutlass.range(begin + offset, end + offset, ENTRIES, unroll=1):
-            row = entry + (cute.arch.lane_idx() >> 2)
+        first = begin
+        while first < end:
+            entry, lane = first + offset, cute.arch.lane_idx()
+            first += ENTRIES
+            ahead = [job.entry(p, first + i + lane, end) for i in (0, 32)]
+            row = entry + (lane >> 2)
             tokens = [job.entry(p, row + 8 * half, end) for half in fragments.HALVES]
             sums = fragments.zeros(self.channels)
             for group in cutlass.range(p.head_groups, unroll=1):
@@ -62,8 +66,12 @@ class Kernel(TokenKernel):
                 following = ptx.select(more, group + 1, 0), ptx.select(more, entry, entry + ENTRIES)
                 slopes = self.read_slopes(p, slot, *following, end)
             first_key = job.batch(p) * p.keys
-            rows = [ptx.select(Uint32(x) < Uint32(p.keys), first_key + x, -1) for x in tokens]
+            rows = [ptx.select(counts(p, x), first_key + x, -1) for x in tokens]
             items.add_rows(p.key_sums, sums, rows, self.head_dim, first_channel, "vectors")
+            if ~cute.arch.vote_any_sync(counts(p, ahead[0]) | counts(p, ahead[1])):
+                first = token_feed.skip_ignored(p, job, first + ENTRIES, end)
+                first = ptx.select(first < end, first & -ENTRIES, end)
+                slopes = self.read_slopes(p, slot, Int32(0), first + offset, end)
 
     def copy_slices(self, p: Tokens, job: Job, first_channel: Int32, tile: Int32) -> None:
         row, chunk = ptx.divide(ptx.fresh("tid.x"), 8)
@@ -84,7 +92,7 @@ class Kernel(TokenKernel):
     def read_slopes(
         self, p: Tokens, slot: Int32, group: Int32, entry: Int32, end: Int32
     ) -> list[Int32]:
-        """Entries from `end` on hold anything; their rows are not added."""
+        """Entries that do not count hold anything; their rows are not added."""
         source = token_feed.slopes_address(p, slot * p.head_groups + group, entry)
         later = token_feed.slopes_address(p, slot * p.head_groups + group, entry + ENTRIES)
         ptx.prefetch_if(entry + ENTRIES < end, later + 112 * ptx.fresh("laneid"))

@@ -5,7 +5,7 @@ a chunk ahead. The last warpgroup gathers (common/token_feed.py).
 """
 
 import cutlass
-from cutlass import Boolean, Float32, Int32, Int64, cute
+from cutlass import Int32, Int64, cute
 from cutlass.memory import SmemAllocator
 
 from ..catalog import Variant
@@ -59,28 +59,28 @@ class Kernel(TokenKernel):
         source = token_feed.slopes_address(p, job, entry) + (warp & 3) * MATRIX_BYTES
         for i in range(2):
             later = source + (PREFETCH // 16 + i) * SLOPE_BYTES
-            ptx.prefetch_if((warp < 4) & (entry + PREFETCH < p.padded_top_k), later)
-        return [ptx.load_words_if(entry < p.top_k, source + i * SLOPE_BYTES) for i in range(2)]
+            ptx.prefetch_if((warp < 4) & (entry >= 0) & (entry + PREFETCH < p.padded_top_k), later)
+        return [ptx.load_words_if(entry >= 0, source + i * SLOPE_BYTES) for i in range(2)]
 
     @cute.jit
     def add(self, p: Tokens, feed: Feed, warp: Int32) -> None:
         channels = self.head_dim // self.crews
         turn, (first, end, stride) = Int32(0), token_feed.job_range(p)
         for index in cutlass.range(first, end, stride, unroll=1):
-            sums, last, entry = fragments.zeros(channels), Boolean(False), Int32(0)
+            sums, entry = fragments.zeros(channels), Int32(0)
             stored = self.read_slopes(p, index, entry, warp)
-            while ~last:
+            while entry >= 0:
                 slopes = [word for matrix in stored for word in token_feed.transpose(matrix)]
                 feed.ring.wait_full(turn)
                 ptx.fence_async_proxy()
-                last = feed.read(turn)[1]
-                entry += CHUNK
+                entry = feed.read_words(turn)[1]
                 stored = self.read_slopes(p, index, entry, warp)
                 keys = self.chunk(feed, turn, (warp >> 2) * channels, channels)
                 wgmma.start(sums, slopes, transposed(keys), accumulate=True)
                 wgmma.wait()
                 feed.ring.release(turn)
                 turn += 1
-            job, factors = token_feed.locate_job(p, index), [Float32(1)] * 2
+            job = token_feed.locate_job(p, index)
+            factors = [ptx.load_factor(p.row_factors, job.batch(p))] * 2
             target = p.d_query + 2 * (warp >> 2) * channels, self.head_dim
             token_softmax.store_channels(p, job, 16 * (warp & 3), sums, factors, target, self.dtype)

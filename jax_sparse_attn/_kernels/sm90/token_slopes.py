@@ -12,7 +12,7 @@ One more ring passes each thread's weights to the same thread of the second warp
 from typing import Any
 
 import cutlass
-from cutlass import Boolean, Constexpr, Float32, Int32, Int64, const_expr, cute
+from cutlass import Constexpr, Float32, Int32, Int64, const_expr, cute
 from cutlass.memory import SmemAllocator
 
 from ..catalog import Variant
@@ -58,9 +58,9 @@ class Kernel(TokenKernel):
         if warp < 8:
             cute.arch.setmaxregister_increase(HOLDER_REGISTERS)
             if warp < 4:
-                self.hold(p, feed, weight_ring, 16 * warp, True)
+                self.hold(token_feed.rescaled(p), feed, weight_ring, 16 * warp, True)
             else:
-                self.hold(p, feed, weight_ring, 16 * (warp & 3), False)
+                self.hold(token_feed.rescaled(p), feed, weight_ring, 16 * (warp & 3), False)
         else:
             cute.arch.setmaxregister_decrease(GATHER_REGISTERS)
             turn, (first, end, stride) = Int32(0), token_feed.job_range(p)
@@ -90,15 +90,16 @@ class Kernel(TokenKernel):
             tile = self.await_heads(feed, turn + skipped, first_row)
             held = self.read_heads(tile, first_row, range(0, width, 16))
             self.release_heads(feed, turn + skipped, first_row)
-            target = token_feed.slopes_address(p, index, Int32(0)) + (first_row >> 4) * MATRIX_BYTES
-            last = Boolean(False)
+            start = token_feed.slopes_address(p, index, Int32(0)) + (first_row >> 4) * MATRIX_BYTES
+            entry = Int32(0)
             turn += 4
-            while ~last:
+            while entry >= 0:
                 feed.ring.wait_full(turn)
                 ptx.fence_async_proxy()
                 products = fragments.accumulator(CHUNK)
                 wgmma.start(products, held, self.chunk(feed, turn, 0, width))
-                counted, last = feed.read(turn)
+                target = start + Int64(entry) * (SLOPE_BYTES // 16)
+                counted, entry = feed.read_words(turn)
                 wgmma.wait()
                 feed.ring.release(turn)
                 mine = feed.tiles + SLOTS * self.slot_bytes + weight_ring.slot(sent) * WEIGHT_BYTES
@@ -109,7 +110,6 @@ class Kernel(TokenKernel):
                 else:
                     self.slope(p, products, statistics, weight_ring, sent, mine)
                     self.write(target, products)
-                target += 2 * SLOPE_BYTES
                 turn += 1
                 sent += 1
 
@@ -124,6 +124,7 @@ class Kernel(TokenKernel):
         mine: Int32,
     ) -> None:
         biases, _, shares = statistics
+        biases = fragments.settle_biases(scores, p.scale_log2, biases)
         fragments.exponentiate(scores, p.scale_log2, biases)
         token_feed.hide_entries(scores, counted, 0.0)
         words = fragments.round_weights(scores, self.dtype)
