@@ -71,6 +71,7 @@ EMULATED = [
     Backend("emulated-slow-tensor-core", SM100, Schedule(TENSOR_CORE)),
     Backend("emulated-slow-crew", SM100, Schedule(0b0000_0100_1111), full_only=True),
     Backend("emulated-slow-producers", SM100, Schedule(0b1110_0000_0000), full_only=True),
+    Backend("emulated-reordered", SM100, Schedule(reorder=True), full_only=True),
 ]
 KERNEL_BACKENDS = [Backend(family.name, family) for family in FAMILIES] + EMULATED
 BACKENDS = [Backend("reference"), *KERNEL_BACKENDS]

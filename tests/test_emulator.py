@@ -74,8 +74,8 @@ def test_planted_faults_are_caught(name):
         timeout=300,
         check=False,
     )
-    assert re.search(FAULTS[name][1], child.stdout), child.stdout[-3000:]
-    assert (child.returncode == 0) == (name == "none")
+    assert re.search(FAULTS[name][2], child.stdout), child.stdout[-3000:]
+    assert (child.returncode == 0) == (FAULTS[name][2] == "right")
 
 
 @pytest.mark.gpu

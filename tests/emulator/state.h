@@ -6,11 +6,12 @@ namespace sm100 {
 
 constexpr uint32_t kLanes = 128, kColumns = 512;
 constexpr uint32_t kEngineWarps = 4;  // extra warps per CTA that play the tensor core
+constexpr uint32_t kQueues = 8;       // threads of a CTA that may issue products
 constexpr uint32_t kQueueSlots = 64, kPendingStores = 32;
 
 // Mirrored by Schedule in __init__.py, which explains the fields.
 struct Schedule {
-  uint32_t slow_warps, stall_us, timeout_ms, drop_line;
+  uint32_t slow_warps, stall_us, timeout_ms, drop_line, reorder;
 };
 
 enum Op : uint32_t { kMmaSmemA, kMmaTmemA, kCommit };
@@ -25,6 +26,15 @@ struct Command {
   uint64_t a, b;
 };
 
+// One thread's commands.
+struct Queue {
+  uint32_t owner;  // its index + 1
+  uint32_t issued;
+  uint32_t oldest[kEngineWarps];  // for each engine warp: the first command that it has not run ...
+  uint32_t done[kEngineWarps];    // ... and bit i for having run the i-th after that
+  Command slots[kQueueSlots];
+};
+
 struct Region {
   uint32_t taddr, lanes, columns;
 };
@@ -32,10 +42,10 @@ struct Region {
 // Zeroed on entry.
 struct Control {
   uint64_t deadline;
-  uint32_t issued, exited, cluster_arrivals;
+  uint32_t exited, cluster_arrivals;
   uint32_t allocated, freed;  // one bit per 32 columns
   uint32_t relinquished;
-  Command queue[kQueueSlots];
+  Queue queues[kQueues];
   uint32_t pending_count[32];  // per warp: stores that tcgen05.wait::st has not yet landed
   Region pending[32][kPendingStores];
 };
@@ -48,6 +58,6 @@ struct alignas(128) Cta {
   uint32_t threads;  // the kernel's own block size
 };
 
-static_assert(sizeof(Cta) <= 528 * 1024, "update _CTA_BYTES in __init__.py");
+static_assert(sizeof(Cta) <= 560 * 1024, "update _CTA_BYTES in __init__.py");
 
 }  // namespace sm100

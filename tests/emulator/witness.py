@@ -1,0 +1,85 @@
+"""Products for SM100 from another compiler, Triton's Gluon, to calibrate the model against."""
+
+import functools
+import re
+from typing import NamedTuple
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon._runtime import GluonASTSource
+from triton.experimental.gluon.language.nvidia import blackwell
+
+_SHARED_COMMIT = r"{ .reg .b32 _at; cvt.u32.u64 _at, \3; \1 \2.shared::cluster.b64 [_at]; }"
+
+
+class Product(NamedTuple):
+    """[M, K] @ [K, N], in instructions of `columns` columns."""
+
+    M: int
+    N: int
+    K: int
+    columns: int
+    load_shape: str = "16x256b"
+    store_shape: str = ""  # if given, A is in tensor memory
+    a_mn_major: bool = False
+    b_mn_major: bool = False
+
+
+@gluon.jit
+def _indices(rows: gl.constexpr, columns: gl.constexpr, layout: gl.constexpr):
+    row = gl.arange(0, rows, gl.SliceLayout(1, layout))
+    return row[:, None] * columns + gl.arange(0, columns, gl.SliceLayout(0, layout))[None, :]
+
+
+@gluon.jit
+def _to_shared(pointer, rows: gl.constexpr, columns: gl.constexpr, transposed: gl.constexpr):
+    plain: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
+    swizzled: gl.constexpr = gl.NVMMASharedLayout(128, 16, rank=2, transposed=transposed)
+    values = gl.load(pointer + _indices(rows, columns, plain))
+    return gl.allocate_shared_memory(gl.bfloat16, [rows, columns], swizzled, values)
+
+
+@gluon.jit
+def product(
+    a, b, d, M: gl.constexpr, N: gl.constexpr, K: gl.constexpr, columns: gl.constexpr,
+    load_shape: gl.constexpr, store_shape: gl.constexpr,
+    a_mn_major: gl.constexpr, b_mn_major: gl.constexpr,
+):  # fmt: skip
+    right = _to_shared(b, K, N, not b_mn_major)
+    if store_shape == "":
+        left = _to_shared(a, M, K, a_mn_major)
+    else:
+        packed: gl.constexpr = blackwell.TensorMemoryLayout([M, K], col_stride=1)
+        held: gl.constexpr = blackwell.get_tmem_reg_layout(
+            gl.bfloat16, (M, K), packed, 4, store_shape
+        )
+        values = gl.load(a + _indices(M, K, held))
+        left = blackwell.allocate_tensor_memory(gl.bfloat16, [M, K], packed, values)
+    layout: gl.constexpr = blackwell.TensorMemoryLayout([M, columns], col_stride=1)
+    sums = blackwell.allocate_tensor_memory(gl.float32, [M, N], layout)
+    done = gl.allocate_shared_memory(gl.int64, [1], blackwell.mbarrier.MBarrierLayout())
+    blackwell.mbarrier.init(done, count=1)
+    blackwell.fence_async_shared()
+    blackwell.tcgen05_mma(left, right, sums, use_acc=False)
+    blackwell.tcgen05_commit(done)
+    blackwell.mbarrier.wait(done, phase=0)
+    loaded: gl.constexpr = blackwell.get_tmem_reg_layout(gl.float32, (M, N), layout, 4, load_shape)
+    gl.store(d + _indices(M, N, loaded), sums.load(loaded))
+
+
+@functools.cache
+def compile_product(case):
+    """Return the PTX, as `rewrite` takes it, and the bytes of shared memory. Needs no GPU."""
+    pointers = {"a": "*bf16", "b": "*bf16", "d": "*fp32"}
+    signature = pointers | dict.fromkeys(case._fields, "constexpr")
+    aligned = {(i,): [["tt.divisibility", 16]] for i in range(len(pointers))}
+    source = GluonASTSource(product, signature, case._asdict(), aligned)
+    kernel = triton.compile(source, target=GPUTarget("cuda", 100, 32), options={"num_warps": 4})
+    ptx = kernel.asm["ptx"].partition("\t.section\t.debug")[0]
+    ptx = re.sub(r"^\s*\.(loc|file)\s.*", "", ptx, flags=re.M)
+    # Triton names no state space here, but passes a shared address, widened to 64 bits.
+    commit = r"(tcgen05\.commit\S*one)\.b64 \[(%rd\d+)\];"
+    ptx = re.sub(r"(@%p\d+) " + commit, _SHARED_COMMIT, ptx)
+    return re.sub(r"(\.reqntid \d+)\s", r"\1, 1, 1\n", ptx), kernel.metadata.shared
