@@ -4,6 +4,7 @@ import argparse
 import sys
 
 from . import __version__
+from ._check_calls import CALLS
 from ._kernels.catalog import FAMILIES
 from ._listing import list_kernels
 from ._report import report
@@ -22,6 +23,7 @@ def main(argv: list[str] | None = None) -> int:
     commands = parser.add_subparsers(dest="command")
     check = commands.add_parser("check", help="check one kernel family, in this process")
     check.add_argument("family", choices=[*(family.name for family in FAMILIES), "reference"])
+    check.add_argument("calls", nargs="*", metavar="CALL", help=f"default: {' '.join(CALLS)}")
     listing = commands.add_parser("kernels", help="list kernels with registers, memory and spills")
     listing.add_argument("filter", nargs="?", default="", help="a regular expression for names")
     listing.add_argument("--csv", action="store_true", help="print CSV instead of a table")
@@ -31,7 +33,9 @@ def main(argv: list[str] | None = None) -> int:
             parser.error(f"--timeout must be a positive number of seconds, got {arguments.timeout}")
         return 0 if report(arguments.timeout) else 1
     if arguments.command == "check":
-        return 0 if check_family(arguments.family) else 1
+        if unknown := [name for name in arguments.calls if name not in CALLS]:
+            check.error(f"unknown call {unknown[0]!r}; choose from {', '.join(CALLS)}")
+        return 0 if check_family(arguments.family, arguments.calls or list(CALLS)) else 1
     try:
         list_kernels(arguments.filter, arguments.csv, sys.stdout)
     except ValueError as error:

@@ -34,7 +34,7 @@ def _reference(operands: Sequence[jax.Array], **options: Any) -> tuple[Any, list
     return attend, [x.astype(jnp.float32) for x in (query[:, tokens], key, value)]
 
 
-def roundings(got: jax.Array, want: jax.Array, axis: int | None = -1) -> float:
+def roundings(got: Any, want: Any, axis: int | None = -1) -> float:
     """The worst error, in roundings of the largest value along `axis`; or NaN."""
     error = np.abs(np.asarray(got - want)).max(axis)  # XLA's max may skip NaN
     rounding = float(jnp.finfo(got.dtype).eps) / 2 * np.abs(np.asarray(want)).max(axis)

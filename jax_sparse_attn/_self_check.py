@@ -1,112 +1,116 @@
-"""Run the main job on this machine: show the kernels chosen, check them and time them."""
+"""Check and time every operation of one kernel family, in this process."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ._accuracy import TOLERANCE, roundings, sampled_error
-from ._attention import block_sparse_attention
-from ._combine import combine
+from ._accuracy import TOLERANCE, roundings, sampled_tokens
+from ._check_calls import CALLS, Call, Job
 from ._config import Config
-from ._cuda.block_sparse import choose
-from ._cuda.target import Unsupported, find_target
+from ._cuda.target import Target, Unsupported, find_target
 from ._timing import median_seconds
-from ._token_attention import token_sparse_attention
-
-BLOCK = 128
 
 
-def _lists(tokens: int, kv_heads: int, top_k: int) -> np.ndarray:
-    """The first block, the most recent ones, and two that each query draws for itself."""
-    own = np.arange(tokens)[:, None, None] // BLOCK
-    lists = np.broadcast_to(own - np.arange(top_k), (tokens, kv_heads, top_k)).copy()
-    lists[..., -1] = 0
-    lists[..., -3:-1] = np.random.default_rng(0).integers(0, own + 1, (tokens, kv_heads, 2))
-    return lists[None].astype(np.int32)
+def _results(call: Call, arrays: dict[str, Any], weights: jax.Array, **options: Any) -> Any:
+    """The result, and any gradients by name, for a cotangent that `weights` [B, T] scale."""
+
+    def function(floats: dict[str, Any]) -> jax.Array:
+        return call.function(**arrays | floats, **options)
+
+    if not call.floats:
+        return function({}), {}
+    result, pull_back = jax.vjp(function, {name: arrays[name] for name in call.floats})
+    signs = np.resize(np.array([1, 1, -1], np.float32), result.shape[-1])
+    cotangent = jnp.expand_dims(weights, range(2, result.ndim)) * signs
+    return result, pull_back(jnp.broadcast_to(cotangent, result.shape).astype(result.dtype))[0]
 
 
-def make_operands(tokens: int, heads: int, kv_heads: int, top_k: int) -> list[jax.Array]:
-    print(
-        f"job: {tokens:,} tokens, {heads} / {kv_heads} heads of size 128, "
-        f"top-{top_k} blocks of {BLOCK}, causal, bfloat16"
+def _reference(call: Call, sample: np.ndarray) -> Any:
+    """In float32, for the sampled queries alone."""
+
+    @functools.partial(jax.jit, compiler_options={"xla_gpu_autotune_level": 0})
+    def run(per_query: dict[str, Any], shared: dict[str, Any]) -> Any:
+        arrays = {name: x[:, sample] for name, x in per_query.items()} | shared
+        arrays = jax.tree.map(lambda x: x.astype("f4") if x.dtype == jnp.bfloat16 else x, arrays)
+        return _results(call, arrays, jnp.ones((1, len(sample))), implementation="reference")
+
+    return jax.device_get(run(call.per_query, call.shared))
+
+
+def _error(call: Call, got: Any, sample: np.ndarray) -> float:
+    """The worst of the result and the gradients, in the units of TOLERANCE; or NaN."""
+    (result, gradients), (want, want_gradients) = got, _reference(call, sample)
+    result = np.asarray(result[:, sample])
+    if result.dtype == np.int32:
+        return 0 if (result == want).all() else np.inf
+    errors = [roundings(result.astype(jnp.bfloat16), want, None if call.floats else -1)]
+    for name, gradient in gradients.items():
+        sampled = gradient[:, sample] if name in call.per_query else gradient
+        errors.append(roundings(np.asarray(sampled), want_gradients[name], None))
+    return float(np.max(errors))
+
+
+def check(name: str, call: Call, target: Target | None) -> bool:
+    """Print a line that starts with the name, and return whether the results are right."""
+    portable = bool(target and target.family.name == "portable")
+    config = Config(
+        portable=portable, deterministic_backward=call.deterministic, max_workspace_bytes=1 << 30
     )
-    arrays = [
-        jax.random.normal(jax.random.key(seed), (1, tokens, count, 128), jnp.bfloat16)
-        for seed, count in enumerate((heads, kv_heads, kv_heads))
-    ]
-    return [*arrays, jnp.asarray(_lists(tokens, kv_heads, top_k))]
-
-
-def _attend_in_two_parts(*operands: jax.Array, **options: Any) -> jax.Array:
-    query, key, value, indices = operands
-    attend = functools.partial(block_sparse_attention, query, key, value, is_causal=True, **options)
-    parts = [attend(jnp.where(indices % 2 == i, indices, -1), return_residual=True) for i in (0, 1)]
-    outputs, residuals = map(jnp.stack, zip(*parts, strict=True))
-    return combine(outputs, residuals, **options)[0]
-
-
-def _passes(name: str, error: float) -> bool:
-    verdict = "ok" if error <= TOLERANCE else "FAILED"
-    print(f"{name}: {verdict}; {error:.1f} roundings from the reference, limit {TOLERANCE}")
-    return verdict == "ok"
-
-
-def check_tokens(**options: Any) -> bool:
-    query, key_value = (
-        jax.random.normal(jax.random.key(0), shape, jnp.bfloat16)
-        for shape in ((150, 64, 576), (4000, 1, 576))
+    options: Any = {"implementation": "cuda" if target else "reference", "config": config}
+    call = call._replace(
+        per_query=jax.device_put(call.per_query), shared=jax.device_put(call.shared)
     )
-    lists = np.random.default_rng(0).integers(0, 4000, (150, 1, 200))
-    exact = query.astype(jnp.float32), key_value.astype(jnp.float32)
-    want = token_sparse_attention(*exact, lists, implementation="reference")
-    got = token_sparse_attention(query, key_value, lists, **options)
-    return _passes("token-sparse attention", roundings(got, want))
-
-
-def check_and_time(operands: list[jax.Array], **options: Any) -> bool:
-    """Print how right and how fast the implementation in `options` is; return if it is right."""
-    sparse = jax.jit(functools.partial(block_sparse_attention, is_causal=True, **options))
-    in_parts = jax.jit(functools.partial(_attend_in_two_parts, **options))
-    for name, function in (("attention", sparse), ("combine", in_parts)):
-        error = sampled_error(function(*operands), *operands)
-        if not _passes(name, error):
-            return False
-
-    backend: Any = "cudnn" if options["implementation"] == "cuda" else "xla"
-    dense = jax.jit(
-        functools.partial(jax.nn.dot_product_attention, is_causal=True, implementation=backend)
-    )
-    functions = {"sparse": lambda: sparse(*operands)}
-    try:
-        dense(*operands[:3])
-        functions[f"dense ({backend})"] = lambda: dense(*operands[:3])
-    except (RuntimeError, NotImplementedError) as failure:
-        print(f"dense ({backend}): unavailable: {failure}")
-    for name, seconds in median_seconds(functions, range(5)).items():
-        print(f"{name}: {seconds * 1e3:.2f} ms")
+    arrays, queries = call.per_query | call.shared, next(iter(call.per_query.values())).shape[1]
+    ours, sample = jax.jit(functools.partial(_results, call, **options)), sampled_tokens(queries)
+    sampled = np.isin(np.arange(queries), sample)[None].astype(np.float32)
+    error = _error(call, ours(arrays, sampled), sample)
+    if not error <= TOLERANCE:
+        print(f"{name}: FAILED; {error:.1f} roundings from the reference, limit {TOLERANCE}")
+        return False
+    functions = {"sparse": functools.partial(ours, arrays, jnp.asarray(np.ones_like(sampled)))}
+    if name == "attention":
+        functions |= _dense(arrays, "cudnn" if target else "xla")
+    times = median_seconds(functions, range(3))
+    timed = ", ".join(f"{what}: {seconds * 1e3:.2f} ms" for what, seconds in times.items())
+    print(f"{name}: ok; {error:.1f} roundings from the reference; {timed}")
     return True
 
 
-def check_family(name: str) -> bool:
-    """Check "reference", or a kernel family that the local GPU runs."""
-    if name == "reference":
-        operands = make_operands(tokens=1024, heads=16, kv_heads=1, top_k=4)
-        return check_and_time(operands, implementation="reference")
-    config = Config(portable=name == "portable", max_workspace_bytes=1 << 30)
-    operands = make_operands(tokens=16384, heads=64, kv_heads=4, top_k=16)
+def _dense(arrays: dict[str, Any], backend: Any) -> dict[str, Any]:
+    attend = functools.partial(jax.nn.dot_product_attention, is_causal=True, implementation=backend)
+    dense = functools.partial(jax.jit(attend), *(arrays[n] for n in ("query", "key", "value")))
     try:
-        features = dict(dtype="bfloat16", head_dim=128, block_size=BLOCK)
-        kernels = choose(find_target(config), features)
+        dense()
+    except (RuntimeError, NotImplementedError) as failure:
+        print(f"dense ({backend}) is unavailable: {failure}")
+        return {}
+    return {f"dense ({backend})": dense}
+
+
+def _target(family: str) -> Target:
+    target = find_target(Config(portable=family == "portable"))
+    if target.family.name != family:
+        raise Unsupported(f"this GPU does not run the {family} kernels")
+    return target
+
+
+def check_family(family: str, names: Sequence[str] = tuple(CALLS)) -> bool:
+    """Check "reference", or a kernel family that the local GPU runs."""
+    try:
+        target = None if family == "reference" else _target(family)
     except Unsupported as reason:
         print(f"FAILED: {reason}")
         return False
-    print("kernels:", *(kernel.handle for kernel in kernels.values()), sep="\n  ")
-    family = kernels["attend_tiles"].variant.family
-    if not family or family.name != name:
-        print(f"FAILED: this GPU does not run the {name} kernels")
-        return False
-    passed = check_and_time(operands, implementation="cuda", config=config)
-    return passed and (config.portable or check_tokens(implementation="cuda", config=config))
+    job, passed = Job(16384, 64, 4, 16) if target else Job(512, 4, 1, 4), True
+    print(f"job: {job}")
+    for name in names:
+        make_call, kernel = CALLS[name]
+        if target and kernel and not target.has_kernel(kernel):
+            print(f"{name}: no kernels in this family, so such calls run the reference")
+        else:
+            passed &= check(name, make_call(job), target)
+    return passed

@@ -1,20 +1,27 @@
 """The self-check, the kernel listing, the benchmark, and the code in the manual."""
 
 import csv
+import functools
 import json
 import re
 import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 
+import jax_sparse_attn as jsa
 from jax_sparse_attn import _self_check
 from jax_sparse_attn.__main__ import main
-from jax_sparse_attn._kernels.catalog import matching
-from jax_sparse_attn._report import run_isolated
+from jax_sparse_attn._check_calls import CALLS, Job
+from jax_sparse_attn._cuda.target import local_arch
+from jax_sparse_attn._kernels.catalog import CATALOG, matching
+from jax_sparse_attn._report import run_checks
+from lowering import cuda_text
 
 ROOT = Path(__file__).parents[1]
 
@@ -36,29 +43,89 @@ def test_importing_needs_only_jax(tmp_path):
 def test_self_check(tmp_path):
     result = python("-m", "jax_sparse_attn", cwd=tmp_path)
     assert result.returncode == 0, result.stdout + result.stderr
-    parts = "device: ", "kernels chosen: ", "attention: ok", "combine: ok", "sparse: ", "dense "
-    assert re.search(".*".join([*parts, " ms", "passed"]), result.stdout, re.S)
+    parts = "device: ", "kernels chosen: ", "attention: ok", "sparse: ", "dense ", "passed"
+    assert re.search(".*".join(parts), result.stdout, re.S)
+    for number, name in enumerate(CALLS, 1):
+        assert re.search(rf"\[{number}/{len(CALLS)}\] {name}: ok; .* ms", result.stdout)
+
+
+def test_the_self_check_reaches_every_kernel():
+    job, config = Job(16384, 4, 1, 16), {"arch": "sm_90", "max_workspace_bytes": 1 << 30}
+    text = ""
+    for call in (make_call(job) for make_call, _ in CALLS.values()):
+        settings = jsa.Config(deterministic_backward=call.deterministic, **config)
+        step = functools.partial(_self_check._results, call, implementation="cuda", config=settings)
+        text += cuda_text(step, call.per_query | call.shared, np.ones((1, 1), "f4"))
+    assert set(re.findall(r"sm_90a/(\w+)", text)) == {variant.kernel for variant in CATALOG}
 
 
 @pytest.mark.parametrize("error", [0.5, np.nan])
-def test_self_check_fails_on_wrong_results(monkeypatch, capsys, error):
-    attend = _self_check.block_sparse_attention
-    monkeypatch.setattr(
-        _self_check, "block_sparse_attention", lambda *a, **k: attend(*a, **k) + error
-    )
-    assert not _self_check.check_and_time(
-        _self_check.make_operands(256, 2, 1, 4), implementation="reference"
-    )
-    assert "attention: FAILED" in capsys.readouterr().out
+@pytest.mark.parametrize("name", ["attention", "backward", "selection"])
+def test_self_check_fails_on_wrong_results(capsys, name, error):
+    """The backward pass gets a right result with wrong gradients."""
+    call = CALLS[name][0](Job(512, 2, 1, 4))
+
+    def spoiled(config=None, **arguments):
+        if config is None:
+            return call.function(**arguments)
+        if name == "backward":
+            value = arguments["value"]
+            arguments["value"] = value + spoil_gradient(value, error)
+        result = call.function(**arguments)
+        return result + {"attention": error, "backward": 0, "selection": 1}[name]
+
+    assert not _self_check.check(name, call._replace(function=spoiled), None)
+    assert f"{name}: FAILED" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize(
-    ("code", "ending"),
-    [("time.sleep(60)", "still running after 3 s"), ("os.abort()", "exit status -6")],
-)
-def test_a_check_that_hangs_or_crashes_is_reported(code, ending):
-    command = [sys.executable, "-c", f"import os, time; print('so far'); {code}"]
-    assert run_isolated(command, 3) == (False, f"so far\nFAILED: {ending}\n")
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def spoil_gradient(x, factor):
+    return 0 * x
+
+
+spoil_gradient.defjvp(lambda factor, x, dx: (0 * x[0], factor * dx[0]))
+CHILD = """
+import os, sys, time
+for name in sys.argv[1:]:
+    print("before", name)
+    {"hang": lambda: time.sleep(60), "crash": os.abort, "quit": sys.exit}.get(name, int)()
+    print(f"{name}:", "FAILED" if name == "wrong" else "ok")
+"""
+
+
+def test_the_checks_go_on_after_one_hangs_or_crashes(capsys):
+    names = ["first", "hang", "wrong", "crash", "quit", "last"]
+    assert run_checks([sys.executable, "-uc", CHILD], names, 15) == names[1:-1]
+    printed = capsys.readouterr().out
+    assert re.findall(r"\[\d/6\] (.*)", printed) == [
+        *("first: ok", "hang: FAILED; still running after 3 s", "wrong: FAILED"),
+        *("crash: FAILED; exit status -6", "quit: FAILED; no result", "last: ok"),
+    ]
+    assert "before crash" in printed
+
+
+def test_a_family_ends_within_its_time(capsys):
+    start = time.monotonic()
+    assert len(run_checks([sys.executable, "-uc", CHILD], ["hang"] * 20, 2)) == 20
+    assert time.monotonic() - start < 10
+    assert "not run within 2 s, so raise --timeout" in capsys.readouterr().out
+
+
+FIRST_ARRAY = """
+import ctypes
+from jax_sparse_attn._check_calls import Job
+key, driver = Job(16384, 4, 4, 16).key, ctypes.CDLL("libcuda.so.1")
+for shift in (0, -1):
+    address, kind = ctypes.c_uint64(key.unsafe_buffer_pointer() + shift), ctypes.c_uint()
+    print(driver.cuPointerGetAttribute(ctypes.byref(kind), 2, address) == 0 and kind.value == 2)
+"""
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not local_arch(), reason="needs a GPU")
+def test_nothing_is_mapped_before_the_self_checks_keys(tmp_path):
+    """Attribute 2 is the memory's type, and type 2 is the device's."""
+    assert python("-c", FIRST_ARRAY, cwd=tmp_path).stdout.split() == ["True", "False"]
 
 
 def test_listing(capsys):
