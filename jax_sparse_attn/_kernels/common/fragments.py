@@ -21,6 +21,7 @@ class Rows(NamedTuple):
     sums: cute.Tensor  # weighted values
     peak: cute.Tensor  # [2]
     total: cute.Tensor  # [2]: over this thread's columns only
+    bias: cute.Tensor  # [2]: `softmax.bias_for` the peak
 
     def rescale(self, factors: Sequence[Float32]) -> None:
         for i in range(cute.size(self.sums)):
@@ -37,12 +38,16 @@ def zeros(columns: int) -> cute.Tensor:
     return sums
 
 
-def empty_state() -> tuple[cute.Tensor, cute.Tensor]:
-    """The peaks and totals of rows that have attended to nothing."""
-    peak, total = cute.make_rmem_tensor(2, Float32), cute.make_rmem_tensor(2, Float32)
-    peak.fill(-ptx.INF)
-    total.fill(0.0)
-    return peak, total
+def filled_pair(value: float) -> cute.Tensor:
+    """A number for each half."""
+    pair = cute.make_rmem_tensor(2, Float32)
+    pair.fill(value)
+    return pair
+
+
+def empty_state() -> tuple[cute.Tensor, cute.Tensor, cute.Tensor]:
+    """The peaks, totals and biases of rows that have attended to nothing."""
+    return filled_pair(-ptx.INF), filled_pair(0.0), filled_pair(softmax.LARGE_BIAS)
 
 
 def empty_rows(head_dim: int) -> Rows:
@@ -85,33 +90,47 @@ def exponentiate(
     return [totals[half] for half in HALVES]
 
 
-@cute.jit
-def _bias_large_rows(
-    scores: cute.Tensor,
-    scale_log2: Float32,
-    biases: Sequence[Float32],
-    large: Sequence[Boolean],
-    exponent: Constexpr,
+def _rewrite_rows(
+    scores: cute.Tensor, scale_log2: Float32, chosen: Sequence[Boolean], logit: Any
 ) -> None:
-    """Change the scores of large rows so that they need no bias. The others keep their bits."""
-    if cute.arch.vote_any_sync(large[0] | large[1]):
-        inverse = ptx.reciprocal(scale_log2)
-        for i in range_constexpr(cute.size(scores)):
-            biased = exponent(scores[i], scale_log2, biases[i // 2 % 2]) * inverse
-            scores[i] = ptx.select(large[i // 2 % 2], biased, scores[i])
+    """Give the chosen rows the scores that scale to `logit(score, half)`."""
+    inverse = ptx.reciprocal(scale_log2)
+    for i in range(cute.size(scores)):
+        scores[i] = ptx.select(
+            chosen[i // 2 % 2], logit(scores[i], i // 2 % 2) * inverse, scores[i]
+        )
 
 
+def _settle(
+    scores: cute.Tensor, scale_log2: Float32, biases: Sequence[Float32], exponent: Any
+) -> list[Float32]:
+    large = [softmax.is_large(bias) for bias in biases]
+    _rewrite_rows(scores, scale_log2, large, lambda x, h: exponent(x, scale_log2, biases[h]))
+    return [ptx.select(large[half], 0.0, biases[half]) for half in HALVES]
+
+
+@cute.jit
 def settle_biases(
     scores: cute.Tensor,
     scale_log2: Float32,
-    biases: Sequence[Float32],
-    exponent: Any = softmax.below_lse,
-    wanted: Sequence[Any] = (True, True),
+    biases: list[Float32],
+    exponent: Constexpr,
+    sizes: Sequence[Float32],
 ) -> list[Float32]:
-    """Put the biases of large rows into their scores, and return those that are left to add."""
-    large = [softmax.is_large(biases[half]) & wanted[half] for half in HALVES]
-    _bias_large_rows(scores, scale_log2, biases, large, exponent)
-    return [ptx.select(large[half], 0.0, biases[half]) for half in HALVES]
+    """Put the biases of large rows into their scores, and return those that are left to add.
+
+    If a row's bias is large, so is some thread's entry of `sizes`.
+    """
+    if cute.arch.vote_any_sync(softmax.is_large(sizes[0]) | softmax.is_large(sizes[1])):
+        biases = _settle(scores, scale_log2, biases, exponent)
+    return biases
+
+
+def biases_from_lse(
+    scores: cute.Tensor, scale_log2: Float32, biases: list[Float32]
+) -> list[Float32]:
+    """`settle_biases`, for weights that are computed again from their rows' negated lse."""
+    return settle_biases(scores, scale_log2, biases, softmax.below_lse, biases)
 
 
 def round_weights(scores: cute.Tensor, dtype: Any) -> list[Int32]:
@@ -139,27 +158,34 @@ def raise_peaks(rows: Any, candidates: Sequence[Float32]) -> None:
         rows.rescale(factors)
 
 
-def _biases(rows: Any, wanted: Sequence[Any]) -> list[Float32]:
-    return [ptx.select(wanted[half], -rows.peak[half], -ptx.INF) for half in HALVES]
+def needs_care(rows: Any, bounds: Sequence[Float32], wanted: Sequence[Any]) -> Boolean:
+    doubts = [wanted[half] & softmax.needs_care(bounds[half], rows.bias[half]) for half in HALVES]
+    return doubts[0] | doubts[1]
 
 
-def _any_needs_care(rows: Any, bounds: Sequence[Float32], wanted: Sequence[Any]) -> Boolean:
-    doubts = [wanted[half] & softmax.needs_care(bounds[half], rows.peak[half]) for half in HALVES]
-    return cute.arch.vote_any_sync(doubts[0] | doubts[1])
+def _shift_large_rows(
+    rows: Any, scores: cute.Tensor, scale_log2: Float32, large: Sequence[Boolean]
+) -> None:
+    def logit(score: Float32, half: int) -> Float32:
+        return softmax.below_peak(score, scale_log2, -rows.peak[half]) - softmax.LARGE_BIAS
+
+    _rewrite_rows(scores, scale_log2, large, logit)
 
 
 @cute.jit
-def _follow_peaks(
+def follow_peaks(
     rows: Any, scores: cute.Tensor, wanted: Sequence[Any], scale_log2: Float32
-) -> list[Float32]:
-    """Return the biases. Peaks rarely move, and until one does a quad need not agree on them."""
-    own, biases = own_logits(scores, scale_log2), _biases(rows, wanted)
-    if _any_needs_care(rows, own, wanted):
+) -> None:
+    """Peaks rarely move, and until one does a quad need not agree on its candidates."""
+    own = own_logits(scores, scale_log2)
+    bounds = [cute.arch.fmax(logit, softmax.LEAST_BOUND) for logit in own]
+    if cute.arch.vote_any_sync(needs_care(rows, bounds, wanted)):
         raise_peaks(rows, [quad_max(softmax.candidate_peak(own[h], wanted[h])) for h in HALVES])
-        biases = settle_biases(
-            scores, scale_log2, _biases(rows, wanted), softmax.below_peak, wanted
-        )
-    return biases
+        for half in range_constexpr(2):
+            rows.bias[half] = softmax.bias_for(rows.peak[half])
+        large = [wanted[half] & softmax.is_large(rows.peak[half]) for half in HALVES]
+        if cute.arch.vote_any_sync(large[0] | large[1]):
+            _shift_large_rows(rows, scores, scale_log2, large)
 
 
 def hide_columns(scores: cute.Tensor, limits: Sequence[Int32], holes: Int32, filler: float) -> None:
@@ -171,14 +197,18 @@ def hide_columns(scores: cute.Tensor, limits: Sequence[Int32], holes: Int32, fil
             scores[i] = ptx.select(i // 4 * 8 + i % 2 < end, scores[i], filler)
 
 
-def _weigh(rows: Any, scores: cute.Tensor, biases: Sequence[Float32], scale_log2: Float32) -> None:
+def weigh(rows: Any, scores: cute.Tensor, wanted: Sequence[Any], scale_log2: Float32) -> None:
+    """Turn scores that need no more care into weights, in place."""
+    biases = [ptx.select(wanted[half], rows.bias[half], -ptx.INF) for half in HALVES]
     for half, total in enumerate(exponentiate(scores, scale_log2, biases)):
         rows.total[half] += total
 
 
 def weigh_scores(rows: Any, scores: cute.Tensor, scale_log2: Float32) -> None:
     """One step of the online softmax: turn masked scores into weights, in place."""
-    _weigh(rows, scores, _follow_peaks(rows, scores, [Boolean(True)] * 2, scale_log2), scale_log2)
+    wanted = [Boolean(True)] * 2
+    follow_peaks(rows, scores, wanted, scale_log2)
+    weigh(rows, scores, wanted, scale_log2)
 
 
 @cute.jit
@@ -195,10 +225,9 @@ def softmax_step(
     if cute.arch.vote_any_sync(cut[0] | cut[1] | (holes != 0)):
         hide_columns(scores, limits, holes, -ptx.INF)
     bounds = [softmax.upper_bound(row_values(scores, half)) * scale_log2 for half in HALVES]
-    biases = _biases(rows, wanted)
-    if _any_needs_care(rows, bounds, wanted):
-        biases = _follow_peaks(rows, scores, wanted, scale_log2)
-    _weigh(rows, scores, biases, scale_log2)
+    if cute.arch.vote_any_sync(needs_care(rows, bounds, wanted)):
+        follow_peaks(rows, scores, wanted, scale_log2)
+    weigh(rows, scores, wanted, scale_log2)
 
 
 def normalizer(peak: Float32, total: Float32) -> tuple[Float32, Float32]:
@@ -209,8 +238,9 @@ def normalizer(peak: Float32, total: Float32) -> tuple[Float32, Float32]:
 
 def softmax_block(scores: cute.Tensor, scale_log2: Float32) -> list[tuple[Float32, Float32]]:
     """Turn the scores of a lone block into weights, and return each row's `normalizer`."""
-    peaks = [quad_max(softmax.candidate_peak(x, True)) for x in own_logits(scores, scale_log2)]
-    biases = settle_biases(scores, scale_log2, [-peak for peak in peaks], softmax.below_peak)
+    own = own_logits(scores, scale_log2)
+    peaks = [quad_max(softmax.candidate_peak(logit, True)) for logit in own]
+    biases = settle_biases(scores, scale_log2, [-peak for peak in peaks], softmax.below_peak, own)
     totals = exponentiate(scores, scale_log2, biases)
     return [normalizer(peaks[half], totals[half]) for half in HALVES]
 

@@ -127,7 +127,7 @@ class IndexLossKernel(ptx.Static):
                 gather.gather_strip(p.index_query, source, self.index_dim, strip)
             scores = self.teacher_scores(query, base)
             biases = [-ptx.LOG2_E * x for x in lse]
-            biases = fragments.settle_biases(scores, p.teacher_scale_log2, biases)
+            biases = fragments.biases_from_lse(scores, p.teacher_scale_log2, biases)
             for i in range_constexpr(cute.size(total)):
                 total[i] += ptx.exp2(scores[i] * p.teacher_scale_log2 + biases[i // 2 % 2])
         return total
@@ -138,7 +138,7 @@ class IndexLossKernel(ptx.Static):
         scale_log2 = softmax.scaled(p.student_scale_log2, p.index_scale_factor)
         share, limits = 1.0 / Float32(p.teacher_heads), [row.limit for row in rows]
         biases = [-ptx.LOG2_E * x for x in lse]
-        biases = fragments.settle_biases(logits, scale_log2, biases)
+        biases = fragments.biases_from_lse(logits, scale_log2, biases)
         for i in range(cute.size(teacher)):
             teacher[i] *= share
             logits[i] = logits[i] * scale_log2 + biases[i // 2 % 2]

@@ -39,11 +39,12 @@ def slot_count(block_bytes: int) -> int:
 
 
 def read_slab(p: Any, slab: Int32, end_slab: Int32, row: Int32, starts: Int32) -> Lookup:
+    """`-row` serves as no pairs. With 0, ptxas would see a uniform value and wait for it here."""
     inside = slab < end_slab
     place = cutlass.min(ptx.divide(row, p.group)[0], p.crew_tokens - 1)
     return Lookup(
         starts,
-        ptx.load_if(inside, ptx.address_of(p.slabs, slab * SLAB_WORDS + 2), Int32(0)),
+        ptx.load_if(inside, ptx.address_of(p.slabs, slab * SLAB_WORDS + 2), -row),
         ptx.load_if(inside, ptx.address_of(p.slab_queries, slab * p.crew_tokens + place), Int32(0)),
     )
 

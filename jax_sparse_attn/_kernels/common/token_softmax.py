@@ -3,28 +3,41 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from cutlass import Float32, Int32, Int64, cute
+from cutlass import Boolean, Float32, Int32, Int64, cute, range_constexpr
 
 from . import fragments, ptx, softmax
 from .fragments import HALVES, Rows
 from .token_feed import Job, hide_entries
 
 
+def _largest(scores: cute.Tensor) -> list[Float32]:
+    return [softmax.largest(fragments.row_values(scores, half)) for half in HALVES]
+
+
 class TokenRows(NamedTuple):
     peak: cute.Tensor
     total: cute.Tensor
+    bias: cute.Tensor
     largest: cute.Tensor  # score, over this thread's columns only
 
+    @cute.jit
     def step(self, p: Any, scores: cute.Tensor, counted: Int32) -> list[Float32]:
-        """Turn a chunk's scores into weights, and return the factors for the sums so far."""
-        hide_entries(scores, counted, -ptx.INF)
-        for half in HALVES:
-            best = softmax.largest(fragments.row_values(scores, half))
-            self.largest[half] = cute.arch.fmax(self.largest[half], best)
+        """Turn a chunk's scores into weights, and return the factors for the sums so far.
+
+        The usual chunk takes one branch, since this is what bounds the kernel.
+        """
         factors = fragments.accumulator(8)
         factors.fill(1.0)
-        rows = Rows(factors, self.peak, self.total)
-        fragments.weigh_scores(rows, scores, p.scale_log2)
+        rows, wanted = Rows(factors, self.peak, self.total, self.bias), [Boolean(True)] * 2
+        best = _largest(scores)
+        bounds = [cute.arch.fmax(score * p.scale_log2, softmax.LEAST_BOUND) for score in best]
+        if cute.arch.vote_any_sync(fragments.needs_care(rows, bounds, wanted) | (counted != -1)):
+            hide_entries(scores, counted, -ptx.INF)
+            best = _largest(scores)
+            fragments.follow_peaks(rows, scores, wanted, p.scale_log2)
+        for half in range_constexpr(2):
+            self.largest[half] = cute.arch.fmax(self.largest[half], best[half])
+        fragments.weigh(rows, scores, wanted, p.scale_log2)
         return [factors[2 * half] for half in HALVES]
 
     def finish(self, p: Any, job: Job, first_row: Int32) -> list[Float32]:
@@ -44,7 +57,7 @@ class TokenRows(NamedTuple):
 
 
 def empty_token_rows() -> TokenRows:
-    return TokenRows(*fragments.empty_state(), fragments.empty_state()[0])
+    return TokenRows(*fragments.empty_state(), fragments.filled_pair(-ptx.INF))
 
 
 def _split_row(p: Any, job: Job, row: Int32) -> Int64:

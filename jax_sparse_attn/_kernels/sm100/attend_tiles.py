@@ -207,6 +207,6 @@ class Kernel:
         sums = fragments.zeros(self.products.head_dim)
         if has_sums:
             sums.store(tmem.load([rows.sums], self.products.head_dim)[0].load())
-        merged = fragments.Rows(sums, rows.peak, rows.total)
+        merged = fragments.Rows(sums, rows.peak, rows.total, rows.bias)
         strip.merge(p, run, merged, self.products.rows, self.products.dtype)
         strip.finish(p, run, merged, self.products)

@@ -118,6 +118,7 @@ class TensorRows(NamedTuple):
     sums: Int32  # their address
     peak: cute.Tensor
     total: cute.Tensor
+    bias: cute.Tensor
     columns: cute.Layout  # static, so that its size is known while tracing
 
     def rescale(self, factors: Sequence[Float32]) -> None:

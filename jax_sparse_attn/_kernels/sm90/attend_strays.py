@@ -74,7 +74,6 @@ class Kernel:
             turn = slabs.advance(ring, turn, before, arrive_as_warp)
             query = gather.read_strip(products.head_dim, tile)
             gather.gather_strip(p.query, following.source(p, row), products.head_dim, tile)
-            current, following = following, share.look_up(p, lap + 2, crew, row)
 
             key = keys + ring.slot(turn) * 2 * products.block_bytes
             scores, sums = products.scores(query, key), fragments.accumulator(products.head_dim)
@@ -84,6 +83,7 @@ class Kernel:
             # softmax in among the next products, runs out of registers and serializes them.
             ptx.keep(*weights, *results[0], *results[1])
             ring.wait_full(turn)
+            current, following = following, share.look_up(p, lap + 2, crew, row)
             products.weigh_values(sums, weights, key + products.block_bytes, accumulate=False)
 
             at = (share.slab(lap) + crew - share.first_slab) * products.rows + first_row

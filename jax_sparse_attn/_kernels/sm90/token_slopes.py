@@ -124,7 +124,7 @@ class Kernel(TokenKernel):
         mine: Int32,
     ) -> None:
         biases, _, shares = statistics
-        biases = fragments.settle_biases(scores, p.scale_log2, biases)
+        biases = fragments.biases_from_lse(scores, p.scale_log2, biases)
         fragments.exponentiate(scores, p.scale_log2, biases)
         token_feed.hide_entries(scores, counted, 0.0)
         words = fragments.round_weights(scores, self.dtype)
