@@ -5,6 +5,8 @@ KERNELS ?=
 # The script in benchmarks/ for `make bench` and `make profile`, and the kernel to profile in it.
 BENCH ?= block_sparse
 KERNEL ?= attend_tiles
+# The git revision for `make same-ptx`.
+BASE ?= HEAD
 # More arguments for the tests or the benchmark.
 ARGS ?=
 
@@ -27,7 +29,7 @@ SHELL := bash
 PROGRESS := tee build/last.log | grep --line-buffered -E '^ *(\[[0-9]+/[0-9]+\]|[0-9]+ kernels|Successfully)' \
 	|| { tail -n 40 build/last.log; exit 1; }
 
-.PHONY: help demo test test-large memcheck versions lint wheel kernels bench profile clean has-ncu FORCE
+.PHONY: help demo test test-large memcheck versions lint wheel kernels same-ptx bench profile clean has-ncu FORCE
 
 help: ## Show this list
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-10s %s\n", $$1, $$2}' Makefile
@@ -42,8 +44,8 @@ test-large: .venv/installed ## Run the tests that need the GPU's memory to thems
 	.venv/bin/pytest --level full -m large $(ARGS)
 
 memcheck: .venv/installed ## Run each cubin for the local GPU under compute-sanitizer
-	.venv/bin/pytest --level full tests/test_memcheck.py
-	tests/memcheck.sh .venv/bin/python -P -m pytest --level full tests/test_variants.py $(ARGS)
+	.venv/bin/pytest --level full tests/cubins/test_memcheck.py
+	tests/memcheck.sh .venv/bin/python -P -m pytest --level full tests/cubins/test_variants.py $(ARGS)
 
 versions: | build ## Run the CPU tests on one wheel, with the oldest jax and with the newest
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 12) and "set PYTHON to 3.12 or later, which the newest jax needs")'
@@ -52,9 +54,9 @@ versions: | build ## Run the CPU tests on one wheel, with the oldest jax and wit
 	$(call install,build/versions/oldest,,install "$$(echo build/versions/*.whl)[dev]" jax==$(OLDEST_JAX))
 	build/versions/oldest/bin/$(CPU_TESTS) $(ARGS)
 	$(call install,build/versions/newest,,install "$$(echo build/versions/*.whl)[dev]")
-	build/versions/newest/bin/$(CPU_TESTS) tests/test_example.py
+	build/versions/newest/bin/$(CPU_TESTS) tests/project/test_example.py
 	build/versions/newest/bin/pip install --upgrade jax
-	build/versions/newest/bin/$(CPU_TESTS) --ignore tests/test_example.py $(ARGS)
+	build/versions/newest/bin/$(CPU_TESTS) --ignore tests/project/test_example.py $(ARGS)
 
 lint: .venv/installed ## Run ruff and mypy
 	.venv/bin/ruff check .
@@ -66,6 +68,9 @@ wheel: | build ## Build a wheel into dist/
 
 kernels: .venv/installed ## List the kernels with their registers, shared memory and spills
 	.venv/bin/python -P -m jax_sparse_attn kernels $(ARGS) '$(KERNELS)'
+
+same-ptx: build/dsl/installed ## Check that the kernels' PTX is that of the revision BASE, apart from names
+	build/dsl/bin/python tools/same_ptx.py '$(BASE)' --filter '$(KERNELS)'
 
 bench: .venv/installed ## Run BENCH: block_sparse, indexer, decode, token_sparse or sweep; try ARGS=--help
 	.venv/bin/python benchmarks/$(BENCH).py $(ARGS)
@@ -91,6 +96,10 @@ build/filter: FORCE | build
 
 .venv/installed: $(SOURCES) build/filter
 	$(call install,.venv,$(KERNELS),install '.[dev$(if $(EXTRA),$(comma)$(EXTRA))]')
+	@touch $@
+
+build/dsl/installed: pyproject.toml | build
+	$(call install,build/dsl,,install $$(grep -oE -m2 'nvidia-(cutlass-dsl|cuda-cuobjdump)[^"]*' pyproject.toml))
 	@touch $@
 
 .venv-demo/installed: $(SOURCES) | build

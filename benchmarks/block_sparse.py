@@ -6,14 +6,15 @@ import os
 import sys
 from typing import Any
 
-os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch peers share the GPU
-
 import jax
 
 import suite
 from measure import WrongResult, compile_ours, measure, prepare
 from peers import PEERS
 from workloads import CASES, DEFAULT_CASES, Workload
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch peers share the GPU
+
 
 _CHOICES = {
     "dtype": ("bfloat16", "float16"),

@@ -9,7 +9,7 @@ import numpy as np
 
 import jax_sparse_attn as jsa
 import suite
-from jax_sparse_attn._accuracy import roundings
+from jax_sparse_attn._diagnostics.accuracy import roundings
 from suite import Job, implementation, normal
 from workloads import Workload
 

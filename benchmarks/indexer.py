@@ -10,7 +10,7 @@ import numpy as np
 
 import jax_sparse_attn as jsa
 import suite
-from jax_sparse_attn._accuracy import roundings, sampled_error, sampled_tokens
+from jax_sparse_attn._diagnostics.accuracy import roundings, sampled_error, sampled_tokens
 from suite import Job, implementation, normal
 from workloads import Workload
 

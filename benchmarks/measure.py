@@ -11,8 +11,8 @@ from tqdm import tqdm
 
 import jax_sparse_attn as jsa
 import patterns
-from jax_sparse_attn._accuracy import TOLERANCE, sampled_error, sampled_gradient_error
-from jax_sparse_attn._timing import median_seconds
+from jax_sparse_attn._diagnostics.accuracy import TOLERANCE, sampled_error, sampled_gradient_error
+from jax_sparse_attn._diagnostics.timing import median_seconds
 from kernel_times import kernel_seconds
 from peers import PEERS
 from suite import implementation

@@ -11,8 +11,8 @@ import jax
 from tqdm import tqdm
 
 import jax_sparse_attn as jsa
-from jax_sparse_attn._accuracy import TOLERANCE
-from jax_sparse_attn._timing import median_seconds
+from jax_sparse_attn._diagnostics.accuracy import TOLERANCE
+from jax_sparse_attn._diagnostics.timing import median_seconds
 from kernel_times import kernel_seconds
 
 

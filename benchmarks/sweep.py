@@ -13,7 +13,7 @@ import jax.numpy as jnp
 
 import jax_sparse_attn as jsa
 import suite
-from jax_sparse_attn._accuracy import roundings
+from jax_sparse_attn._diagnostics.accuracy import roundings
 from peers import dense
 from suite import Job, implementation
 from workloads import Workload

@@ -1,4 +1,4 @@
-// Runs a list of launches that jax_sparse_attn/_cuda/program.py has encoded as 64-bit words.
+// Runs a list of launches that jax_sparse_attn/_cuda/runtime/program.py has encoded as 64-bit words.
 //
 //   program    = command*
 //   command    = kFill place size byte | kLaunch kernel blocks parameter*

@@ -1,15 +1,17 @@
 """Fast sparse attention for JAX."""
 
-from ._attention import block_sparse_attention
-from ._combine import combine
-from ._config import Config
-from ._cuda.installed import EXPORT_SAFETY_CHECKS
-from ._indexer_loss import indexer_loss
-from ._packing import Packing
+import sys as _sys
+
+from ._api.block_sparse_attention import block_sparse_attention
+from ._api.combine import combine
+from ._api.indexer_loss import indexer_loss
+from ._api.packing import Packing
+from ._api.quantized import Quantized, quantize
+from ._api.select_blocks import select_blocks
+from ._api.token_sparse_attention import token_sparse_attention
+from ._base.config import Config
+from ._cuda.runtime.installed import EXPORT_SAFETY_CHECKS
 from ._primitives.primitive import FallbackWarning
-from ._quantized import Quantized, quantize
-from ._select import select_blocks
-from ._token_attention import token_sparse_attention
 
 __version__ = "0.1.0"
 __all__ = [
@@ -25,3 +27,12 @@ __all__ = [
     "select_blocks",
     "token_sparse_attention",
 ]
+
+# A pickle names its class's module. New ones name this one, and those of version 0.1 lead here.
+for _class in (Config, FallbackWarning, Packing, Quantized):
+    _class.__module__ = __name__
+for _old in (
+    *("attention", "combine", "indexer_loss", "select", "token_attention"),
+    *("config", "packing", "quantized"),
+):
+    _sys.modules[f"{__name__}._{_old}"] = _sys.modules[__name__]

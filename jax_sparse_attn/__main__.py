@@ -4,11 +4,11 @@ import argparse
 import sys
 
 from . import __version__
-from ._check_calls import CALLS
-from ._kernels.catalog import FAMILIES
-from ._listing import list_kernels
-from ._report import report
-from ._self_check import check_family
+from ._diagnostics.calls import CALLS
+from ._diagnostics.listing import list_kernels
+from ._diagnostics.report import report
+from ._diagnostics.self_check import check_family
+from ._kernels.variant import FAMILIES
 
 
 def main(argv: list[str] | None = None) -> int:

@@ -8,9 +8,9 @@ import pytest
 # Several test processes share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 jax.config.update("jax_num_cpu_devices", 8)
-pytest.register_assert_rewrite("oracle", "backends", "operations")
+pytest.register_assert_rewrite("support")
 
-from backends import BACKENDS, KERNEL_BACKENDS  # noqa: E402
+from support.backends import BACKENDS, KERNEL_BACKENDS  # noqa: E402
 
 
 def pytest_addoption(parser):
@@ -45,3 +45,20 @@ def kernels(request):
     """Every kernel family."""
     with request.param.activate():
         yield request.param
+
+
+@pytest.fixture
+def on_cpu():
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield
+
+
+@pytest.fixture(params=[backend.as_param() for backend in BACKENDS])
+def options(request):
+    """For each implementation. The reference's place is taken by the primitives' CPU lowering."""
+    with request.param.activate():
+        if request.param.family:
+            yield request.param.options()
+        else:
+            with jax.default_device(jax.devices("cpu")[0]):
+                yield {}

@@ -1,130 +1,19 @@
-"""Launch block-sparse attention: planning, then the strays and the tiles of each round."""
+"""Send block-sparse attention to the prefill kernels or to the decode kernels."""
 
 import math
-from collections.abc import Mapping
-from typing import Any
 
 import jax
-import jax.numpy as jnp
 
-from .._checks import INT32_MAX
-from .._config import Config
-from .._kernels.signatures.forward import ROUND_WORDS
+from .._base.config import Config
 from . import decode
-from .cache import PANEL, Cache
-from .calls import (
-    Arrays,
-    attention_results,
-    check_limits,
-    check_scale,
-    float_sinks,
-    no_attention,
-    positive_scale,
-    present,
-)
-from .installed import Kernel
-from .program import Place, Program, TensorMap
-from .schedule import ZEROED_TABLES, Problem, Schedule, make_schedule
-from .target import Target, Unsupported, find_target
-from .workspace import ceil_div, scratch
-
-MAX_GROUP = 64
-MAX_TOP_K = 128
-_KERNELS = ("plan_tiles", "plan_buckets", "plan_rounds", "plan_slabs")
-
-
-def describe(
-    arrays: Arrays, cache: Cache, target: Target, config: Config, block_size: int, scale: float
-) -> tuple[Problem, dict[str, Any]]:
-    """A call's sizes, and the features of the kernel variants that it needs."""
-    query, top_k = arrays["query"], arrays["block_indices"].shape[-1]
-    (batch, queries, heads, head_dim), kv_heads = query.shape, cache.kv_heads
-    keys = cache.row_keys if cache.rows else 0
-    features = dict(
-        dtype=query.dtype.name, cache=cache.format, head_dim=head_dim, block_size=block_size
-    )
-    target.kernel("attend_tiles", **features)
-    check_scale(scale)
-    check_limits(
-        {
-            "query heads for each key-value head": (heads // kv_heads, MAX_GROUP),
-            "entries in a list": (top_k, MAX_TOP_K),
-            "query rows (B * T * N)": (batch * queries * heads, INT32_MAX // 2),
-        }
-    )
-    partial = jnp.dtype(config.partial_dtype or query.dtype)
-    if partial not in (query.dtype, jnp.float32):
-        raise Unsupported(f"partial_dtype must be query's {query.dtype} or float32, got {partial}")
-    sizes = (batch, queries, keys, kv_heads, heads // kv_heads, head_dim, top_k, block_size)
-    return Problem(*sizes, partial.itemsize, target.family.tiling), features
-
-
-def choose(target: Target, features: Mapping[str, Any]) -> dict[str, Kernel]:
-    kernels = {name: target.kernel(name, **features) for name in ("attend_strays", "attend_tiles")}
-    return kernels | {name: target.kernel(name) for name in _KERNELS}
-
-
-def _shared_values(schedule: Schedule, places: dict[str, Place]) -> dict[str, Any]:
-    """The kernel parameters that are the same in every launch, by name."""
-    problem = schedule.problem
-    heads, head_bytes = problem.kv_heads * problem.group, 2 * problem.head_dim
-    # A stray costs about as much as half a crew's step. A step that few crews take idles the rest.
-    half = ceil_div(problem.crew_tokens, 2)
-    quorums = (half, problem.crew_tokens if problem.tiling.crews > 1 else half)
-    return {
-        **problem.values(),
-        **places,
-        **{name: places["workspace"].plus(at) for name, at in schedule.offsets().items()},
-        "query_map": TensorMap(
-            places["query"],
-            dims=(problem.head_dim, heads, problem.batch * problem.queries),
-            box=(PANEL, problem.group, problem.crew_tokens),
-            strides=(head_bytes, heads * head_bytes),
-        ),
-        "crew_tokens": problem.crew_tokens,
-        "crew_quorum": quorums[0] if schedule.has_strays else 1,
-        "tile_quorum": quorums[1] if schedule.has_strays else 1,
-        "head_tiles": schedule.head_tiles,
-        "segment_tiles": schedule.segment_tiles,
-        "buckets": schedule.buckets,
-        "round_slabs": schedule.round_slabs,
-        "wide_partials": problem.partial_bytes == 4,
-    }
-
-
-def _add_pass(
-    program: Program,
-    kernels: dict[str, Kernel],
-    schedule: Schedule,
-    first_segment: int,
-    shared: dict[str, Any],
-) -> None:
-    problem = schedule.problem
-    segments = min(schedule.pass_segments, schedule.segments - first_segment)
-    tiles, rounds = segments * schedule.segment_tiles, schedule.rounds(segments)
-    values: dict[str, Any] = shared | {
-        "first_tile": first_segment * schedule.segment_tiles,
-        "segments": segments,
-        "tokens": tiles * problem.tile_tokens,
-        "round_count": rounds,
-    }
-
-    def launch(name: str, blocks: int, **extra: Place) -> None:
-        program.launch(kernels[name], blocks, values | extra)
-
-    program.zero(values[ZEROED_TABLES[0]], list(schedule.offsets().values())[len(ZEROED_TABLES)])
-    launch("plan_tiles", tiles)
-    if schedule.has_strays:
-        launch("plan_buckets", segments)
-    launch("plan_rounds", 1)
-    if schedule.has_strays:
-        program.launch_threads(kernels["plan_slabs"], values["tokens"] * problem.top_k, values)
-    for index in range(rounds):
-        this_round = values["rounds"].plus(4 * ROUND_WORDS * index)
-        if schedule.has_strays:
-            launch("attend_strays", segments * schedule.segment_slabs, this_round=this_round)
-        counter = values["tile_counter"].plus(4 * index)
-        launch("attend_tiles", tiles, this_round=this_round, tile_counter=counter)
+from .cache import Cache
+from .calls import Arrays, attention_results, float_sinks, no_attention, positive_scale, present
+from .prefill import _add_pass, _shared_values, choose
+from .prefill_schedule import make_schedule
+from .problem import describe
+from .runtime.program import Program
+from .runtime.target import find_target
+from .runtime.workspace import scratch
 
 
 def attend(

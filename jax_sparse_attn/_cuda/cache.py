@@ -5,11 +5,11 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from .._checks import INT32_MAX
+from .._base.checks import INT32_MAX
 from ..reference.cache import row_keys
 from .calls import Arrays, check_limits
-from .program import Place, TensorMap
-from .target import Unsupported
+from .runtime.program import Place, TensorMap
+from .runtime.target import Unsupported
 
 PAGE_SIZES = (16, 32, 64, 128, 256)
 PANEL = 64  # channels in a 128-byte swizzled row
@@ -17,7 +17,7 @@ _PARTS = [name + part for name in ("key", "value") for part in ("", "_block_scal
 
 
 class Cache:
-    """The kernels number keys in one series over all batch rows; see common/pages.py."""
+    """The kernels number keys in one series over all batch rows; see _kernels/cache/pages.py."""
 
     def __init__(self, arrays: Arrays) -> None:
         self._arrays, self.paged = arrays, "page_table" in arrays
@@ -65,7 +65,7 @@ class Cache:
         return values | {"page_shift": shift, "pages": self.rows >> shift}
 
     def _map(self, base: Place, tile_rows: int) -> TensorMap:
-        """`load_block` in common/pipeline.py explains the row axes.
+        """`load_block` in _kernels/cache/block_loads.py explains the row axes.
 
         A quantized head is one panel, which TMA pads with zeros if the head is narrower.
         """

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from .target import Unsupported
+from .runtime.target import Unsupported
 
 Arrays = dict[str, jax.Array]
 

@@ -4,10 +4,10 @@ import math
 
 import jax
 
-from .._config import Config
+from .._base.config import Config
 from .calls import Arrays, attention_results, float_sinks, no_attention
-from .program import Program
-from .target import Unsupported, find_target
+from .runtime.program import Program
+from .runtime.target import Unsupported, find_target
 
 _VECTOR_BYTES = 16
 

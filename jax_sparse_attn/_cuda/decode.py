@@ -2,12 +2,13 @@
 
 from typing import Any
 
-from .._kernels.signatures import PIECE, reciprocal
-from .._kernels.signatures.decode import MAX_SPLITS, WARPS
-from .program import Program
-from .schedule import Problem
-from .target import Target
-from .workspace import ALIGNMENT, ceil_div, even_share, lay_out, scratch
+from .._kernels.cache.params import PIECE
+from .._kernels.decode.params import MAX_SPLITS, WARPS
+from .._kernels.params import reciprocal
+from .problem import Problem
+from .runtime.program import Program
+from .runtime.target import Target
+from .runtime.workspace import ALIGNMENT, ceil_div, even_share, lay_out, scratch
 
 MAX_QUERIES = 8  # for each sequence, on average
 ENOUGH_BLOCKS = 264  # two for each SM of a large GPU

@@ -5,15 +5,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from .._checks import INT32_MAX
-from .._config import Config
-from .._kernels.signatures.indexer import MAX_SPLITS, NARROW, STEP_KEYS, WIDE
-from .block_sparse import MAX_TOP_K
+from .._base.checks import INT32_MAX
+from .._base.config import Config
+from .._kernels.select.params import MAX_SPLITS, NARROW, STEP_KEYS, WIDE
 from .cache import Cache
 from .calls import Arrays, check_budget, check_limits
-from .program import Program
-from .target import Unsupported, find_target
-from .workspace import ALIGNMENT, ceil_div, lay_out, scratch
+from .problem import MAX_TOP_K
+from .runtime.program import Program
+from .runtime.target import Unsupported, find_target
+from .runtime.workspace import ALIGNMENT, ceil_div, lay_out, scratch
 
 BLOCK_SIZES = (64, 128)
 ENOUGH_BLOCKS = 528  # four for each SM of a large GPU

@@ -6,11 +6,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from .._checks import INT32_MAX
-from .._config import Config
-from .._kernels.signatures import parameter_kinds
-from .._kernels.signatures.backward import STATISTICS_BYTES
-from .._kernels.signatures.tokens import (
+from .._base.checks import INT32_MAX
+from .._base.config import Config
+from .._kernels.gradients.params import STATISTICS_BYTES
+from .._kernels.params import parameter_kinds
+from .._kernels.token_sparse.params import (
     CHUNK,
     HEADS,
     SLOPE_BYTES,
@@ -31,11 +31,11 @@ from .calls import (
     sinks_gradient,
 )
 from .combine import combine
-from .cotangents import scale_for_attention
-from .program import Place, Program
-from .rounding import Rounding, key_sum_bytes
-from .target import Unsupported, find_target
-from .workspace import ALIGNMENT, ceil_div, even_share, lay_out, scratch
+from .gradients.cotangents import scale_for_attention
+from .gradients.rounding import Rounding, key_sum_bytes
+from .runtime.program import Place, Program
+from .runtime.target import Unsupported, find_target
+from .runtime.workspace import ALIGNMENT, ceil_div, even_share, lay_out, scratch
 
 MAX_HEADS = 128
 ENOUGH_JOBS = 132  # one for each SM of a large GPU

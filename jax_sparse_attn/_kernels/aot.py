@@ -20,9 +20,9 @@ from cutlass import Constexpr, Float32, Int32, Int64, cute
 from cutlass._mlir import ir
 from cutlass.experimental.cuda import tensor_map
 
-from .catalog import Variant
-from .common import ptx
-from .signatures import PARAMETER_BYTES, parameter_kinds
+from .hardware import ptx
+from .params import PARAMETER_BYTES, parameter_kinds
+from .variant import Variant
 
 _SCALARS = {"int": Int32, "long": Int64, "float": Float32, "address": Int64, "table": Int64}
 
@@ -96,7 +96,7 @@ class Compiled:
 
 
 def compile_variant(variant: Variant) -> Compiled:
-    module = importlib.import_module(f".{variant.folder}.{variant.kernel}", __package__)
+    module = importlib.import_module(f".{variant.module}", __package__)
     kernel, kinds = module.Kernel(variant), parameter_kinds(variant.signature).values()
     scalars = tuple(_SCALARS.get(kind, Int64)(0) for kind in kinds)
     with tempfile.TemporaryDirectory() as dump:

@@ -14,7 +14,8 @@ import time
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from pathlib import Path
 
-from .catalog import CATALOG, Variant, matching
+from .catalog import CATALOG, matching
+from .variant import Variant
 
 _HERE = Path(__file__).parent
 
@@ -47,7 +48,7 @@ def cache_key(variant: Variant) -> str:
     """Changes whenever the variant's cubin could."""
     sources: set[Path] = set()
     _add_sources(_HERE / "aot.py", sources)
-    _add_sources(_HERE / variant.folder / f"{variant.kernel}.py", sources)
+    _add_sources(_HERE / f"{variant.module.replace('.', '/')}.py", sources)
     sources.discard(_HERE / "catalog.py")  # all that it says of this variant is in the repr
     texts = [importlib.metadata.version("nvidia-cutlass-dsl"), variant.name, repr(variant.family)]
     texts += [path.read_text() for path in sorted(sources)]

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from .._cuda import block_sparse, block_sparse_backward
+from .._cuda import backward, block_sparse
 from ..reference.block_sparse import attend
 from .operation import Operation, Shapes
 
@@ -33,7 +33,7 @@ def _declare(cache_axes: str) -> Operation:
         kernels=block_sparse.attend,
         keys=cache,
         differentiable=("query", *cache, "sinks", "key_scale", "value_scale"),
-        backward_kernels=block_sparse_backward.gradients,
+        backward_kernels=backward.gradients,
     )
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from .._cuda import index_loss as loss_kernels
+from .._cuda import indexer_loss as loss_kernels
 from .._cuda import select as select_kernels
 from ..reference.index_loss import index_loss
 from ..reference.select import select

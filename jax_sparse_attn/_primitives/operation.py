@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 
-from .._checks import Implementation
-from .._config import Config
+from .._base.checks import Implementation
+from .._base.config import Config
 from .axes import Arrays, Axes, mapped_shape
 from .primitive import Call, Primitive, one_example
 from .refusals import reverse_mode_only

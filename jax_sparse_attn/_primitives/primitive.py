@@ -11,11 +11,11 @@ import jax.numpy as jnp
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
-from .._checks import Implementation
-from .._config import Config
-from .._cuda.target import Unsupported
-from .._debugging import check_values
-from .._promotion import default_promotion
+from .._base.checks import Implementation
+from .._base.config import Config
+from .._base.debugging import check_values
+from .._base.promotion import default_promotion
+from .._cuda.runtime.target import Unsupported
 from .axes import Arrays, Axes, map_examples, run_folded
 from .refusals import refuse_higher_derivatives
 from .sharding import Split

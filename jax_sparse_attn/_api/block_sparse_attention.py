@@ -1,0 +1,151 @@
+"""The public block-sparse attention function."""
+
+import functools
+from typing import Any, Literal, overload
+
+import jax
+from jax.typing import ArrayLike
+
+from .._base import checks
+from .._base.checks import Implementation
+from .._base.config import Config, config_or_default
+from .._base.debugging import hiding_inner_infs
+from .._base.promotion import default_promotion
+from .._primitives.block_sparse import BLOCK_SPARSE_ATTENTION, PAGED_ATTENTION
+from .cache import cache_operands, check_cache
+from .packing import Packing
+from .quantized import Quantized
+from .scale import check_scale, split_scale
+from .sequences import Layout, check_layout, key_ranges
+
+
+@overload
+def block_sparse_attention(
+    query: ArrayLike,
+    key: ArrayLike | Quantized,
+    value: ArrayLike | Quantized,
+    block_indices: ArrayLike,
+    *,
+    return_residual: Literal[True],
+    **options: Any,
+) -> tuple[jax.Array, jax.Array]: ...
+
+
+@overload
+def block_sparse_attention(
+    query: ArrayLike,
+    key: ArrayLike | Quantized,
+    value: ArrayLike | Quantized,
+    block_indices: ArrayLike,
+    *,
+    return_residual: Literal[False] = False,
+    **options: Any,
+) -> jax.Array: ...
+
+
+@hiding_inner_infs  # type: ignore[misc]
+def block_sparse_attention(
+    query: ArrayLike,
+    key: ArrayLike | Quantized,
+    value: ArrayLike | Quantized,
+    block_indices: ArrayLike,
+    *,
+    block_size: int = 128,
+    scale: ArrayLike | None = None,
+    is_causal: bool = False,
+    query_seq_lengths: ArrayLike | None = None,
+    key_value_seq_lengths: ArrayLike | None = None,
+    query_positions: ArrayLike | None = None,
+    packing: Packing | None = None,
+    page_table: ArrayLike | None = None,
+    sinks: ArrayLike | None = None,
+    return_residual: bool = False,
+    implementation: Implementation | None = None,
+    config: Config | None = None,
+) -> jax.Array | tuple[jax.Array, jax.Array]:
+    """Attend from each query to the blocks of keys in its list.
+
+    Query head n uses key-value head n // (N / K). The B axis may be left out of every argument at
+    once. A query with no keys gives output 0 and lse -inf.
+
+    Args:
+        query: [B, T, N, H].
+        key: [B, S, K, H], or with `page_table` [pages, page_size, K, H]. It has the query's type,
+            or is float8_e4m3fn or `Quantized`.
+        value: like `key`.
+        block_indices: integers, [B, T, K, top_k]. Blocks count from the start of the sequence. A
+            list is a set: order is free, a repeat counts once, and an entry that names no block is
+            ignored. Nothing is added to it, not even the query's own block.
+        block_size: keys in a block.
+        scale: multiplies the logits; H ** -0.5 by default. It may be traced, and then has a
+            gradient.
+        is_causal: hide the keys past each query's position.
+        query_seq_lengths: [B]; queries past their length have no keys.
+        key_value_seq_lengths: [B]; keys past their length are never attended.
+        query_positions: [B, T], for the causal mask. The default aligns the last query with the
+            last key, whereas `jax.nn.dot_product_attention` aligns the first ones.
+        packing: several sequences in a row; replaces the three arguments before it.
+        page_table: [sequences, pages_per_sequence]. Keys on a page whose entry is out of range
+            are not attended.
+        sinks: [N]; the output is multiplied by sigmoid(lse - sink).
+        return_residual: also return the lse, the natural log of the sum of exp(logit).
+        implementation: "cuda" for the kernels or an error, "reference" for jnp, or None for the
+            kernels where they serve and otherwise jnp, with a warning on a GPU.
+        config: see `Config`.
+
+    Returns:
+        The output [B, T, N, H] in the query's type; with `return_residual`, also the float32 lse
+        [B, T, N].
+    """
+    query = checks.queries("query", query)
+    key, value = (
+        check_cache(name, cache, "query", query, page_table is not None)
+        for name, cache in (("key", key), ("value", value))
+    )
+    checks.shape(
+        "value", value, "B S K H" if page_table is None else "pages page_size K H", key.shape
+    )
+    checks.heads("key", key, query)
+    indices = checks.int32s("block_indices", block_indices)
+    checks.shape("block_indices", indices, "B T K top_k", (*query.shape[:-2], key.shape[-2], None))
+    is_causal = checks.static_bool("is_causal", is_causal)
+    given: Any = (query_seq_lengths, key_value_seq_lengths, query_positions, packing, page_table)
+    scale, traced_scale = check_scale("scale", scale, query.shape[-1] ** -0.5)
+    output, lse = _attend(
+        (query, key, value, indices, traced_scale),
+        check_layout(Layout(*given), query.shape, key.shape, is_causal),
+        None if sinks is None else checks.sinks(sinks, query.shape[-2]),
+        block_size=checks.static_int("block_size", block_size, minimum=1),
+        scale=scale,
+        is_causal=is_causal,
+        implementation=checks.implementation(implementation),
+        config=config_or_default(config),
+    )
+    return (output, lse) if checks.static_bool("return_residual", return_residual) else output
+
+
+@functools.partial(
+    jax.jit, static_argnames=("block_size", "scale", "is_causal", "implementation", "config")
+)
+@default_promotion()
+def _attend(
+    operands: tuple[Any, ...],
+    layout: Layout,
+    sinks: jax.Array | None,
+    *,
+    is_causal: bool,
+    **options: Any,
+) -> tuple[jax.Array, jax.Array]:
+    """Reduce the call to the internal form. Jitted, so that an eager call is one dispatch."""
+    (query, key, value, indices, traced_scale), batched = operands, operands[0].ndim == 4
+    query, scale_factor = split_scale(query, traced_scale)
+    query, indices = (array if batched else array[None] for array in (query, indices))
+    arrays, sequences = key_ranges(layout, query.shape, key.shape, is_causal)
+    arrays |= dict(query=query, block_indices=indices, sinks=None if sinks is None else sinks[None])
+    arrays["scale_factor"] = scale_factor
+    paged = layout.page_table is not None
+    for name, cache in (("key", key), ("value", value)):
+        arrays |= cache_operands(name, cache, paged or not batched)
+    operation = PAGED_ATTENTION if paged else BLOCK_SPARSE_ATTENTION
+    output, lse = operation(arrays, sequences=sequences, **options)
+    return (output, lse) if batched else (output[0], lse[0])

@@ -1,0 +1,186 @@
+"""The public function that trains the indexer."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike
+
+from .._base import checks
+from .._base.checks import Implementation
+from .._base.config import Config, config_or_default
+from .._base.debugging import hiding_inner_infs
+from .._base.promotion import default_promotion
+from .._primitives.block_sparse import BLOCK_SPARSE_ATTENTION
+from .._primitives.indexer import INDEX_LOSS
+from .._primitives.operation import named_for_checkpoints
+from ..reference.chunks import at_most
+from .packing import Packing
+from .scale import check_scale, split_scale
+from .sequences import Layout, check_layout, key_ranges
+
+DENSE_RANGE = 64  # blocks that the dense loss takes at a time
+
+
+@hiding_inner_infs
+def indexer_loss(
+    query: ArrayLike,
+    key: ArrayLike,
+    index_query: ArrayLike,
+    index_key: ArrayLike,
+    block_indices: ArrayLike | None,
+    *,
+    block_size: int = 128,
+    scale: ArrayLike | None = None,
+    index_scale: ArrayLike | None = None,
+    temperature: ArrayLike = 1.0,
+    is_causal: bool = False,
+    query_seq_lengths: ArrayLike | None = None,
+    key_value_seq_lengths: ArrayLike | None = None,
+    query_positions: ArrayLike | None = None,
+    packing: Packing | None = None,
+    residual: ArrayLike | None = None,
+    implementation: Implementation | None = None,
+    config: Config | None = None,
+) -> jax.Array:
+    """KL(teacher || student) over the keys that each query attends to; 0 if it has none.
+
+    The teacher is the mean of a group's heads' attention weights, and the student is the softmax of
+    the index dot products. The teacher gets no gradients. Arguments that are not
+    described here are as for `block_sparse_attention`.
+
+    Args:
+        index_query: [B, T, K, Hi].
+        index_key: [B, S, 1, Hi], of the index query's type.
+        block_indices: [B, T, K, top_k], or None for every visible key: the dense warm-up.
+        index_scale: multiplies the student's logits; Hi ** -0.5 by default.
+        temperature: divides both sets of logits. Like the scales, it may be traced.
+        residual: the lse [B, T, N] of attention on the same lists and scale, which saves
+            recomputing it. It needs a temperature of 1.
+
+    Returns:
+        float32 [B, T, K].
+    """
+    query, index_query = checks.queries("query", query), checks.floats("index_query", index_query)
+    key = checks.like("key", key, "query", query)
+    checks.shape("key", key, "B S K H", (*query.shape[:-3], None, None, query.shape[-1]))
+    checks.heads("key", key, query)
+    slots = (*query.shape[:-2], key.shape[-2])
+    checks.shape("index_query", index_query, "B T K Hi", (*slots, None))
+    index_query = checks.queries("index_query", index_query, "K")
+    index_key = checks.like("index_key", index_key, "index_query", index_query)
+    checks.shape("index_key", index_key, "B S K Hi", (*key.shape[:-2], 1, index_query.shape[-1]))
+    indices = lse = None
+    if block_indices is not None:
+        indices = checks.int32s("block_indices", block_indices)
+        checks.shape("block_indices", indices, "B T K top_k", (*slots, None))
+    scale, traced_scale = check_scale("scale", scale, query.shape[-1] ** -0.5)
+    index_scale, traced_index = check_scale("index_scale", index_scale, index_key.shape[-1] ** -0.5)
+    temperature, traced_temperature = check_scale("temperature", temperature, 1.0)
+    if temperature <= 0:
+        raise ValueError(f"temperature must be positive, got {temperature}")
+    if residual is not None:
+        if temperature != 1 or traced_temperature is not None:
+            found = temperature if traced_temperature is None else "a traced one"
+            raise ValueError(f"residual needs a temperature of 1, got {found}")
+        lse = checks.floats("residual", residual).astype(jnp.float32)
+        checks.shape("residual", lse, "B T N", query.shape[:-1])
+    is_causal = checks.static_bool("is_causal", is_causal)
+    given: Any = (query_seq_lengths, key_value_seq_lengths, query_positions, packing, None)
+    return _loss(
+        (query, key, index_query, index_key, indices, lse),
+        (traced_scale, traced_index, traced_temperature),
+        check_layout(Layout(*given), query.shape, key.shape, is_causal),
+        block_size=checks.static_int("block_size", block_size, minimum=1),
+        scale=scale / temperature,
+        index_scale=index_scale / temperature,
+        is_causal=is_causal,
+        implementation=checks.implementation(implementation),
+        config=config_or_default(config),
+    )
+
+
+def _reduce_ranges(
+    function: Callable[[jax.Array], jax.Array], merge: Any, lists: jax.Array, ranges: int
+) -> jax.Array:
+    """Merge a function's results for `lists`, and for the following ranges of as many blocks."""
+    if ranges in (0, 1):
+        return function(lists)
+    shifted = jax.checkpoint(lambda number: function(lists + number * lists.shape[-1]))
+    later = 1 + jnp.arange(ranges - 1, dtype=jnp.int32)
+    return lax.scan(lambda so_far, i: (merge(so_far, shifted(i)), None), function(lists), later)[0]
+
+
+def _log_add(a: jax.Array, b: jax.Array) -> jax.Array:
+    """logaddexp, whose gradient stays finite where both are -inf."""
+    empty = (a == -jnp.inf) & (b == -jnp.inf)
+    return jnp.where(empty, -jnp.inf, jnp.logaddexp(jnp.where(empty, 0, a), b))
+
+
+@functools.partial(
+    jax.jit,
+    static_argnames=("block_size", "scale", "index_scale", "is_causal", "implementation", "config"),
+)
+@default_promotion()
+def _loss(
+    operands: tuple[Any, ...],
+    traced: tuple[Any, ...],
+    layout: Layout,
+    *,
+    scale: float,
+    index_scale: float,
+    is_causal: bool,
+    **options: Any,
+) -> jax.Array:
+    batched = operands[0].ndim == 4
+    operands = jax.tree.map(lambda x: x if batched else x[None], operands)
+    query, key, index_query, index_key, lists, teacher_lse = operands
+    *scales, temperature = traced
+    if temperature is not None:
+        scales = [(1 if x is None else x) / temperature for x in scales]
+    query, scale_factor = split_scale(query, scales[0])
+    index_query, index_factor = split_scale(index_query, scales[1])
+    query, key, teacher_lse = lax.stop_gradient((query, key, teacher_lse))
+    sequences, _ = key_ranges(layout, query.shape, key.shape, is_causal)
+    ranges, dtype = 1, index_query.dtype
+    if lists is None:
+        blocks = (key.shape[1] + options["block_size"] - 1) // options["block_size"]
+        ranges = (blocks + DENSE_RANGE - 1) // DENSE_RANGE
+        if jax.export.is_symbolic_dim(ranges):  # a scan must be known not to be empty
+            ranges = jax.core.max_dim(ranges, 2)
+        first = jnp.arange(at_most(DENSE_RANGE, blocks), dtype=jnp.int32)
+        lists = jnp.zeros_like(index_query[..., :1], jnp.int32) + first
+        wide = jnp.promote_types(dtype, jnp.float32)  # the ranges' gradients add up in this
+        index_query, index_key = index_query.astype(wide), index_key.astype(wide)
+    options["function"] = "indexer_loss"
+
+    def log_total(q: jax.Array, k: jax.Array, scale: float, factor: Any) -> jax.Array:
+        def lse(lists: jax.Array) -> jax.Array:
+            arrays = dict(query=q, key=k, value=k, block_indices=lists, scale_factor=factor)
+            arrays |= sequences
+            return BLOCK_SPARSE_ATTENTION(arrays, scale=scale, sequences=1, **options)[1]
+
+        # A checkpoint cannot see the names inside a call that is not differentiated.
+        merged = {"lse": _reduce_ranges(lse, _log_add, lists, ranges)}
+        return named_for_checkpoints(merged, options["config"])["lse"]
+
+    # The loss is stationary in the student's lse, so only higher derivatives flow through it.
+    student = [index_query.astype(dtype), jnp.repeat(index_key.astype(dtype), key.shape[2], axis=2)]
+    if options["implementation"] != "reference":
+        student = lax.stop_gradient(student)
+    student_lse = log_total(student[0], student[1], index_scale, index_factor)
+    if teacher_lse is None:
+        teacher_lse = log_total(query, key, scale, scale_factor)
+    given = dict(sequences, query=query, key=key, teacher_lse=teacher_lse, student_lse=student_lse)
+    given |= dict(index_query=index_query, index_key=index_key)
+    given |= dict(scale_factor=scale_factor, index_scale_factor=index_factor)
+    static: Any = dict(options, scale=scale, index_scale=index_scale, index_dtype=dtype)
+
+    def loss(lists: jax.Array) -> jax.Array:
+        return INDEX_LOSS(dict(given, block_indices=lists), **static)[0]
+
+    total = _reduce_ranges(loss, jnp.add, lists, ranges)
+    return total if batched else total[0]

@@ -1,0 +1,214 @@
+"""Keys and values in 8 and 4 bits."""
+
+import dataclasses
+import functools
+import math
+from typing import Any, Literal, get_args
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import ArrayLike, DTypeLike
+
+from .._base import checks
+from .._base.promotion import default_promotion
+from .._base.pytree import pytree
+from .._primitives.refusals import without_narrow_gradients
+from ..reference.cache import FP8, NVFP4_BLOCK, decode
+
+Format = Literal["fp8", "nvfp4"]
+_FP8_MAX, _FP4_MAX = 448.0, 6.0
+_SMALLEST_SCALE, _LARGEST_SCALE = float(np.finfo(np.float32).tiny), float(np.finfo(np.float32).max)
+_FP4_MIDPOINTS = (0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0)
+
+
+@pytree
+@dataclasses.dataclass(frozen=True)
+class Quantized:
+    """A pytree that stands for an array [..., H]. Make one with `quantize` or `from_nvfp4`.
+
+    Attributes:
+        data: float8_e4m3fn [..., H]; or for NVFP4, e2m1 codes as uint8 [..., H / 2], with the even
+            channel in the low nibble.
+        block_scales: for NVFP4, float8_e4m3fn [..., H / 16]; otherwise None.
+        tensor_scale: a float32 scalar. A value is the product of its code and its scales.
+    """
+
+    data: jax.Array
+    block_scales: jax.Array | None
+    tensor_scale: jax.Array
+
+    @property
+    def format(self) -> Format:
+        return "fp8" if self.block_scales is None else "nvfp4"
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (*self.data.shape[:-1], self.data.shape[-1] * (1 if self.format == "fp8" else 2))
+
+    @property
+    def at(self) -> "_Indexer":
+        """`cache.at[index].set(x)` quantizes `x` with the cache's tensor scale and stores it.
+
+        The index is over the axes before H. Under `jax.jit` a donated cache is updated in place.
+        """
+        return _Indexer(self)
+
+    def dequantize(self, dtype: DTypeLike = jnp.float32) -> jax.Array:
+        return _dequantize(self, jnp.dtype(dtype))
+
+    @classmethod
+    def from_nvfp4(
+        cls,
+        data: ArrayLike,
+        block_scales: ArrayLike,
+        tensor_scale: ArrayLike,
+        *,
+        scale_layout: Literal["linear", "128x4"] = "linear",
+    ) -> "Quantized":
+        """Wrap bytes that another library quantized.
+
+        Args:
+            data: uint8 [..., H / 2].
+            block_scales: float8_e4m3fn, or its bits as uint8. In the "linear" layout it is
+                [..., H / 16]. In cuBLAS's "128x4" layout only its size counts.
+            tensor_scale: a scalar.
+            scale_layout: how `block_scales` is stored.
+        """
+        codes = jnp.asarray(checks.of_type("data", data, jnp.uint8))
+        scales = jnp.asarray(checks.of_type("block_scales", block_scales, FP8, jnp.uint8))
+        if codes.ndim == 0 or 2 * codes.shape[-1] % NVFP4_BLOCK:
+            raise ValueError(
+                f"data must be [..., H / 2] with H a multiple of 16, got {codes.shape}"
+            )
+        shape = (*codes.shape[:-1], 2 * codes.shape[-1] // NVFP4_BLOCK)
+        if checks.one_of("scale_layout", scale_layout, "linear", "128x4") == "128x4":
+            scales = _from_128x4(scales, shape)
+        if scales.shape != shape:
+            raise ValueError(
+                f"block_scales must have shape {list(shape)}, got {list(scales.shape)}"
+            )
+        scale = _check_tensor_scale(tensor_scale, signed=True)
+        return cls(codes, lax.bitcast_convert_type(scales, FP8), scale)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Indexer:
+    cache: Quantized
+    index: Any = None
+
+    def __getitem__(self, index: Any) -> "_Indexer":
+        leading = index if isinstance(index, tuple) else (index,)
+        return _Indexer(self.cache, (*leading, slice(None)))
+
+    def set(self, x: ArrayLike, **options: Any) -> Quantized:
+        """`options` are those of an array's `at[index].set`."""
+        cache = self.cache
+        scale = checks.scalar("tensor_scale", cache.tensor_scale)
+        new = _quantize(_check_values(x, cache.format), scale, cache.format)
+        if new.shape[-1] != cache.shape[-1]:
+            raise ValueError(f"x must have the cache's H of {cache.shape[-1]}, got {new.shape[-1]}")
+        data, scales = jax.tree.map(
+            lambda old, update: old.at[self.index].set(update, **options),
+            (cache.data, cache.block_scales),
+            (new.data, new.block_scales),
+        )
+        return Quantized(data, scales, cache.tensor_scale)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+@default_promotion()
+def _dequantize(cache: Quantized, dtype: jnp.dtype) -> jax.Array:
+    cache = without_narrow_gradients(cache)
+    return decode(cache.data, cache.block_scales, cache.tensor_scale).astype(dtype)
+
+
+def _from_128x4(scales: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    rows, columns = math.prod(shape[:-1]), shape[-1]
+    row_tiles, column_tiles = -(-rows // 128), -(-columns // 4)
+    if scales.size != (size := 512 * row_tiles * column_tiles):
+        raise ValueError(
+            f"block_scales in the 128x4 layout must have {size} bytes, got {scales.size}"
+        )
+    tiles = scales.reshape(row_tiles, column_tiles, 32, 4, 4).transpose(0, 3, 2, 1, 4)
+    return tiles.reshape(128 * row_tiles, 4 * column_tiles)[:rows, :columns].reshape(shape)
+
+
+def _divide(x: jax.Array, scale: jax.Array) -> jax.Array:
+    return x / jnp.where(scale == 0, jnp.inf, scale)
+
+
+def _to_fp8(x: jax.Array) -> jax.Array:
+    """The barrier keeps XLA from skipping the rounding where the result is widened again."""
+    rounded = lax.optimization_barrier(x.clip(-_FP8_MAX, _FP8_MAX).astype(FP8))
+    return without_narrow_gradients(rounded)
+
+
+def _to_fp4(x: jax.Array) -> jax.Array:
+    """Round to the nearest code, ties to the even one, and pack two to a byte."""
+    size = jnp.abs(x)
+    passed = [size >= edge if i % 2 else size > edge for i, edge in enumerate(_FP4_MIDPOINTS)]
+    codes = sum((above.astype(jnp.uint8) for above in passed), 8 * (x < 0).astype(jnp.uint8))
+    return codes[..., ::2] | codes[..., 1::2] << 4
+
+
+def _check_tensor_scale(value: Any, signed: bool = False) -> jax.Array:
+    """A concrete one must be a normal float32, since XLA reads a subnormal one as 0."""
+    with np.errstate(over="ignore"):
+        scale = checks.scalar("tensor_scale", value)
+    if not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value)):
+        number = np.asarray(value, np.float64).item()
+        size = abs(number) if signed else number
+        if not (_SMALLEST_SCALE <= size <= _LARGEST_SCALE or (signed and number == 0)):
+            expected = "finite float32 or 0" if signed else "positive, finite float32"
+            raise ValueError(
+                f"tensor_scale must be a {expected}, with a size from {_SMALLEST_SCALE:.3g} to "
+                f"{_LARGEST_SCALE:.3g}, got {number:g}"
+            )
+    return scale
+
+
+def _check_values(x: ArrayLike, format: Format) -> jax.Array:
+    values = checks.floats("x", x)
+    checks.one_of("format", format, *get_args(Format))
+    if values.ndim == 0 or (format == "nvfp4" and values.shape[-1] % NVFP4_BLOCK):
+        raise ValueError(
+            f"x must be [..., H], in nvfp4 with H a multiple of 16, got {values.shape}"
+        )
+    return values
+
+
+def quantize(x: ArrayLike, format: Format, *, tensor_scale: ArrayLike | None = None) -> Quantized:
+    """Round an array [..., H] to "fp8" or "nvfp4". Values beyond the format's range saturate.
+
+    No gradient flows through the result: asking for one is an error.
+
+    Args:
+        x: floats. For NVFP4, H must be a multiple of 16, and a NaN spoils its 16 channels.
+        format: "fp8" or "nvfp4".
+        tensor_scale: a positive scalar. The default maps the largest finite value to the format's
+            largest.
+    """
+    values = _check_values(x, format)
+    scale = None if tensor_scale is None else _check_tensor_scale(tensor_scale)
+    return _quantize(values, scale, format)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+@default_promotion()
+def _quantize(values: jax.Array, scale: jax.Array | None, format: Format) -> Quantized:
+    """Jitted, so that an eager call makes no float32 copies of a whole pool."""
+    values = values.astype(jnp.float32)
+    if scale is None:
+        largest = jnp.abs(values).max(where=jnp.isfinite(values), initial=0)
+        fitted = largest / _FP8_MAX / (1 if format == "fp8" else _FP4_MAX)
+        scale = jnp.where(largest > 0, jnp.maximum(fitted, _SMALLEST_SCALE), 1)
+    values = _divide(values, scale)
+    if format == "fp8":
+        return Quantized(_to_fp8(values), None, scale)
+    blocks = values.reshape(*values.shape[:-1], values.shape[-1] // NVFP4_BLOCK, NVFP4_BLOCK)
+    spoiled = jnp.isnan(blocks).any(-1)
+    scales = _to_fp8(jnp.where(spoiled, jnp.nan, jnp.abs(blocks).max(-1) / _FP4_MAX))
+    codes = _to_fp4(_divide(blocks, scales.astype(jnp.float32)[..., None]).reshape(values.shape))
+    return Quantized(codes, scales, scale)

@@ -1,0 +1,1 @@
+"""What every layer may use: argument checks, `Config`, and JAX's settings."""

@@ -1,0 +1,50 @@
+"""Scale small cotangents, so that the gradients of scores do not vanish when rounded to float16.
+
+A batch row's factor is a power of two, so scaling is exact. The kernels undo it in float32, with
+the "row_factors" that these functions add to the arrays.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from ..calls import Arrays
+
+_FLOAT16_MAX = 65504.0
+
+
+def _largest(array: jax.Array, counts: jax.Array | bool = True) -> jax.Array:
+    """The largest finite size in each batch row."""
+    array = lax.optimization_barrier(array)  # or XLA takes seconds to reduce a constant one
+    sizes = jnp.where(counts & jnp.isfinite(array), jnp.abs(array), 0)
+    return sizes.max(range(1, array.ndim)).astype(jnp.float32)
+
+
+def _scaled(arrays: Arrays, names: tuple[str, ...], most: jax.Array, least: float) -> Arrays:
+    exponent = lax.bitcast_convert_type(most.clip(least, 2.0**60), jnp.int32) & 0x7F800000
+    factors = lax.bitcast_convert_type(exponent, jnp.float32)
+    inverses = lax.bitcast_convert_type((254 << 23) - exponent, jnp.float32)
+
+    def times(array: jax.Array) -> jax.Array:
+        return (array * jnp.expand_dims(factors, range(1, array.ndim))).astype(array.dtype)
+
+    return arrays | {name: times(arrays[name]) for name in names} | {"row_factors": inverses}
+
+
+def scale_for_attention(arrays: Arrays, values: jax.Array, gain: jax.Array | float = 1.0) -> Arrays:
+    """Up to a size of about 1, where the values leave room. `gain` multiplies scores' gradients."""
+    if values.dtype != jnp.float16:
+        return arrays
+    live, d_output = arrays["lse"] > -jnp.inf, arrays["d_output"]
+    largest = jnp.maximum(_largest(d_output, live[..., None]), _largest(arrays["d_lse"], live))
+    growth = (2 * d_output.shape[-1] * _largest(values).max() + 1) * jnp.maximum(gain, 1)
+    room = jnp.minimum(4, _FLOAT16_MAX / growth)
+    return _scaled(arrays, ("d_output", "d_lse"), room / largest, least=1)
+
+
+def scale_for_loss(arrays: Arrays) -> Arrays:
+    """The cotangent multiplies a difference of two probabilities."""
+    if arrays["query"].dtype != jnp.float16:
+        return arrays
+    largest = _largest(arrays["d_loss"], arrays["student_lse"] > -jnp.inf)
+    return _scaled(arrays, ("d_loss",), 2.0**12 / largest, least=2.0**-60)

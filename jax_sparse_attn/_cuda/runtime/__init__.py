@@ -1,0 +1,1 @@
+"""What every launcher uses: the installed cubins, launch programs and the workspace."""

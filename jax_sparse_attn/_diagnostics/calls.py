@@ -1,0 +1,156 @@
+"""The calls that the self-check makes: every operation, on each kind of cache."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._api.block_sparse_attention import block_sparse_attention
+from .._api.combine import combine
+from .._api.indexer_loss import indexer_loss
+from .._api.quantized import quantize
+from .._api.select_blocks import select_blocks
+from .._api.token_sparse_attention import token_sparse_attention
+
+BLOCK, HEAD_DIM, LATENT_DIM = 128, 128, 576
+
+
+class Call(NamedTuple):
+    """A function with one result, and its arguments by name."""
+
+    function: Callable[..., jax.Array]
+    per_query: dict[str, Any]  # arrays [B, T, ...], like the result
+    shared: dict[str, Any]
+    floats: tuple[str, ...] = ()  # the arguments whose gradients are wanted too
+    deterministic: bool = False
+
+
+_attend: Callable[..., Any] = functools.partial(block_sparse_attention, is_causal=True)
+
+
+def _attend_in_parts(block_indices: jax.Array, **arguments: Any) -> jax.Array:
+    lists = [jnp.where(block_indices % 2 == i, block_indices, -1) for i in (0, 1)]
+    parts = [_attend(block_indices=x, return_residual=True, **arguments) for x in lists]
+    outputs, residuals = map(jnp.stack, zip(*parts, strict=True))
+    options = {name: arguments.get(name) for name in ("implementation", "config")}
+    return combine(outputs, residuals, **options)[0]
+
+
+def _attend_to_pages(key: Any, value: Any, page_table: jax.Array, **arguments: Any) -> jax.Array:
+    """The pools are views of the flat arrays."""
+
+    def pages(x: jax.Array) -> jax.Array:
+        return x.reshape(page_table.shape[1], -1, *x.shape[2:]) if x.ndim else x
+
+    key, value = jax.tree.map(pages, (key, value))
+    return _attend(key=key, value=value, page_table=page_table, **arguments)
+
+
+class Job:
+    """MiniMax-M3's shape in bfloat16, or a part of it. Make it before any other array.
+
+    The keys then start a mapping of device memory, where a read before them faults.
+    """
+
+    def __init__(self, tokens: int, heads: int, kv_heads: int, top_k: int) -> None:
+        self.tokens, self.heads, self.kv_heads, self.top_k = tokens, heads, kv_heads, top_k
+        self._rng = np.random.default_rng(0)
+        self.key, self.value = (jax.device_put(self._normal(tokens, kv_heads)) for _ in range(2))
+        self.query = self._repeated(tokens, heads)
+        own = np.arange(tokens)[:, None, None] // BLOCK
+        lists = np.broadcast_to(own - np.arange(top_k), (tokens, kv_heads, top_k)).copy()
+        lists[..., -1] = 0
+        lists[..., -3:-1] = self._rng.integers(0, own + 1, (tokens, kv_heads, 2))
+        self.lists = lists[None].astype(np.int32)  # the first, the latest, and two of its own
+        self.positions = np.arange(tokens, dtype=np.int32)[None]
+
+    def __str__(self) -> str:
+        return (
+            f"{self.tokens:,} tokens, {self.heads} / {self.kv_heads} heads of size {HEAD_DIM}, "
+            f"top-{self.top_k} blocks of {BLOCK}, causal, bfloat16"
+        )
+
+    def _normal(self, tokens: int, heads: int, size: int = HEAD_DIM) -> np.ndarray:
+        return self._rng.standard_normal((1, tokens, heads, size), np.float32).astype(jnp.bfloat16)
+
+    def _repeated(self, tokens: int, heads: int, size: int = HEAD_DIM) -> jax.Array:
+        """The host is too slow to draw all of it. The period is a prime, so no tile repeats."""
+        return jnp.asarray(self._normal(251, heads, size))[:, np.arange(tokens) % 251]
+
+    def _index_arrays(self) -> list[np.ndarray]:
+        """Small multiples of a half, so that the scores are exact."""
+        shapes = [(1, self.tokens, heads, HEAD_DIM) for heads in (self.kv_heads, 1)]
+        return [(self._rng.integers(-3, 4, shape) / 2).astype(jnp.bfloat16) for shape in shapes]
+
+    def _queries(self) -> dict[str, Any]:
+        return dict(query=self.query, block_indices=self.lists, query_positions=self.positions)
+
+    def attention(self, format: Any = None, page_size: int = 0, decode_batch: int = 0) -> Call:
+        """The sequences of a decode batch share the pool."""
+        per_query, shared = self._queries(), {"key": self.key, "value": self.value}
+        if format:
+            shared = {name: quantize(x, format) for name, x in shared.items()}
+        if decode_batch:
+            per_query = {name: x[0, -decode_batch:, None] for name, x in per_query.items()}
+        if not page_size:
+            return Call(_attend, per_query, shared)
+        pages = np.arange(self.tokens // page_size, dtype=np.int32)
+        table = self._rng.permuted(np.tile(pages, (decode_batch or 1, 1)), axis=1)
+        return Call(_attend_to_pages, per_query, shared | {"page_table": table})
+
+    def small_cache(self) -> Call:
+        """Of less than 128 KiB, for which Blackwell needs other tensor maps."""
+        per_query = {name: x[:, :200] for name, x in self._queries().items()}
+        per_query["query"] = per_query["query"][:, :, : self.heads // self.kv_heads]
+        per_query["block_indices"] = per_query["block_indices"][:, :, :1]
+        return Call(_attend, per_query, {name: self._normal(200, 1) for name in ("key", "value")})
+
+    def merged_parts(self) -> Call:
+        return self.attention()._replace(function=_attend_in_parts)
+
+    def backward(self, deterministic: bool = False) -> Call:
+        floats = ("query", "key", "value")
+        return self.attention()._replace(floats=floats, deterministic=deterministic)
+
+    def selection(self) -> Call:
+        select = functools.partial(select_blocks, top_k=self.top_k, is_causal=True)
+        query, key = self._index_arrays()
+        return Call(
+            select, dict(index_query=query, query_positions=self.positions), {"index_key": key}
+        )
+
+    def loss(self) -> Call:
+        query, key = self._index_arrays()
+        per_query, shared = self._queries() | {"index_query": query}, {"key": self.key}
+        loss = functools.partial(indexer_loss, is_causal=True)
+        return Call(loss, per_query, shared | {"index_key": key}, ("index_query", "index_key"))
+
+    def token_attention(self, floats: tuple[str, ...] = ()) -> Call:
+        queries = self.tokens // 16
+        lists = self._rng.integers(0, self.tokens, (1, queries, 1, self.tokens // 8), np.int32)
+        per_query = dict(query=self._repeated(queries, self.heads, LATENT_DIM), token_indices=lists)
+        shared = {"key_value": self._normal(self.tokens, 1, LATENT_DIM)}
+        return Call(token_sparse_attention, per_query, shared, floats)
+
+
+# name: (the call, a kernel that some families lack for it)
+CALLS: dict[str, tuple[Callable[[Job], Call], str | None]] = {
+    "attention": (Job.attention, None),
+    "combine": (Job.merged_parts, None),
+    "small-cache": (Job.small_cache, None),
+    "backward": (Job.backward, None),
+    "deterministic-backward": (lambda job: job.backward(deterministic=True), None),
+    "paged-prefill": (lambda job: job.attention(page_size=16), None),
+    "fp8-prefill": (lambda job: job.attention("fp8"), None),
+    "paged-nvfp4-prefill": (lambda job: job.attention("nvfp4", 128), None),
+    "paged-decode": (lambda job: job.attention(None, 128, decode_batch=64), None),
+    "fp8-decode": (lambda job: job.attention("fp8", decode_batch=1), None),
+    "paged-nvfp4-decode": (lambda job: job.attention("nvfp4", 64, decode_batch=64), None),
+    "selection": (Job.selection, None),
+    "indexer-loss": (Job.loss, None),
+    "token-attention": (Job.token_attention, "attend_tokens"),
+    "token-backward": (lambda job: job.token_attention(("query", "key_value")), "token_slopes"),
+}

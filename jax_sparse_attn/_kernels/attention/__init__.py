@@ -1,0 +1,1 @@
+"""What the attention kernels share: the softmax, masks, and each family's two products."""

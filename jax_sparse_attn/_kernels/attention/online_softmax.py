@@ -1,0 +1,198 @@
+"""The online softmax on accumulator fragments. softmax.py has the arithmetic of one row."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from cutlass import Boolean, Constexpr, Float32, Int32, cute, range_constexpr
+
+from ..hardware import ptx
+from ..hardware.fragments import HALVES, quad_max, quad_sum, row_values, zeros
+from . import softmax
+from .masks import hide_columns
+
+
+class Rows(NamedTuple):
+    """A thread's share of the running attention of its two rows."""
+
+    sums: cute.Tensor  # weighted values
+    peak: cute.Tensor  # [2]
+    total: cute.Tensor  # [2]: over this thread's columns only
+    bias: cute.Tensor  # [2]: `softmax.bias_for` the peak
+
+    def rescale(self, factors: Sequence[Float32]) -> None:
+        for i in range(cute.size(self.sums)):
+            self.sums[i] *= factors[i // 2 % 2]
+
+
+def filled_pair(value: float) -> cute.Tensor:
+    """A number for each half."""
+    pair = cute.make_rmem_tensor(2, Float32)
+    pair.fill(value)
+    return pair
+
+
+def empty_state() -> tuple[cute.Tensor, cute.Tensor, cute.Tensor]:
+    """The peaks, totals and biases of rows that have attended to nothing."""
+    return filled_pair(-ptx.INF), filled_pair(0.0), filled_pair(softmax.LARGE_BIAS)
+
+
+def empty_rows(head_dim: int) -> Rows:
+    return Rows(zeros(head_dim), *empty_state())
+
+
+def own_logits(scores: cute.Tensor, scale_log2: Float32) -> list[Float32]:
+    """Each row's largest among this thread's columns."""
+    return [softmax.largest(row_values(scores, half)) * scale_log2 for half in HALVES]
+
+
+def exponentiate(
+    scores: cute.Tensor, scale_log2: Float32, biases: Sequence[Float32]
+) -> list[Float32]:
+    """Turn scores into weights, in place, and return this thread's sum of each row."""
+    totals: dict[int, Float32] = {}
+    for i in range(cute.size(scores)):
+        half = i // 2 % 2
+        scores[i] = weight = ptx.exp2(scores[i] * scale_log2 + biases[half])
+        totals[half] = totals[half] + weight if half in totals else weight
+    return [totals[half] for half in HALVES]
+
+
+def _rewrite_rows(
+    scores: cute.Tensor, scale_log2: Float32, chosen: Sequence[Boolean], logit: Any
+) -> None:
+    """Give the chosen rows the scores that scale to `logit(score, half)`."""
+    inverse = ptx.reciprocal(scale_log2)
+    for i in range(cute.size(scores)):
+        scores[i] = ptx.select(
+            chosen[i // 2 % 2], logit(scores[i], i // 2 % 2) * inverse, scores[i]
+        )
+
+
+def _settle(
+    scores: cute.Tensor, scale_log2: Float32, biases: Sequence[Float32], exponent: Any
+) -> list[Float32]:
+    large = [softmax.is_large(bias) for bias in biases]
+    _rewrite_rows(scores, scale_log2, large, lambda x, h: exponent(x, scale_log2, biases[h]))
+    return [ptx.select(large[half], 0.0, biases[half]) for half in HALVES]
+
+
+@cute.jit
+def settle_biases(
+    scores: cute.Tensor,
+    scale_log2: Float32,
+    biases: list[Float32],
+    exponent: Constexpr,
+    sizes: Sequence[Float32],
+) -> list[Float32]:
+    """Put the biases of large rows into their scores, and return those that are left to add.
+
+    If a row's bias is large, so is some thread's entry of `sizes`.
+    """
+    if cute.arch.vote_any_sync(softmax.is_large(sizes[0]) | softmax.is_large(sizes[1])):
+        biases = _settle(scores, scale_log2, biases, exponent)
+    return biases
+
+
+def biases_from_lse(
+    scores: cute.Tensor, scale_log2: Float32, biases: list[Float32]
+) -> list[Float32]:
+    """`settle_biases`, for weights that are computed again from their rows' negated lse."""
+    return settle_biases(scores, scale_log2, biases, softmax.below_lse, biases)
+
+
+def _any_outgrows(candidates: Sequence[Float32], peak: cute.Tensor) -> Boolean:
+    moves = [softmax.outgrows(candidates[half], peak[half]) for half in HALVES]
+    return cute.arch.vote_any_sync(moves[0] | moves[1])
+
+
+@cute.jit
+def raise_peaks(rows: Any, candidates: Sequence[Float32]) -> None:
+    """`rows` is a `Rows`, or another holder of sums with its `rescale`."""
+    for half in range_constexpr(2):  # a row's first keys have nothing to rescale
+        rows.peak[half] = ptx.select(rows.peak[half] == -ptx.INF, candidates[half], rows.peak[half])
+    # Runs at most once. An `if` would become predicates, and then every step pays for rescaling.
+    while _any_outgrows(candidates, rows.peak):
+        factors = []
+        for half in range_constexpr(2):
+            rows.peak[half], factor = softmax.move_peak(candidates[half], rows.peak[half])
+            rows.total[half] *= factor
+            factors.append(factor)
+        rows.rescale(factors)
+
+
+def needs_care(rows: Any, bounds: Sequence[Float32], wanted: Sequence[Any]) -> Boolean:
+    doubts = [wanted[half] & softmax.needs_care(bounds[half], rows.bias[half]) for half in HALVES]
+    return doubts[0] | doubts[1]
+
+
+def _shift_large_rows(
+    rows: Any, scores: cute.Tensor, scale_log2: Float32, large: Sequence[Boolean]
+) -> None:
+    def logit(score: Float32, half: int) -> Float32:
+        return softmax.below_peak(score, scale_log2, -rows.peak[half]) - softmax.LARGE_BIAS
+
+    _rewrite_rows(scores, scale_log2, large, logit)
+
+
+@cute.jit
+def follow_peaks(
+    rows: Any, scores: cute.Tensor, wanted: Sequence[Any], scale_log2: Float32
+) -> None:
+    """Peaks rarely move, and until one does a quad need not agree on its candidates."""
+    own = own_logits(scores, scale_log2)
+    bounds = [cute.arch.fmax(logit, softmax.LEAST_BOUND) for logit in own]
+    if cute.arch.vote_any_sync(needs_care(rows, bounds, wanted)):
+        raise_peaks(rows, [quad_max(softmax.candidate_peak(own[h], wanted[h])) for h in HALVES])
+        for half in range_constexpr(2):
+            rows.bias[half] = softmax.bias_for(rows.peak[half])
+        large = [wanted[half] & softmax.is_large(rows.peak[half]) for half in HALVES]
+        if cute.arch.vote_any_sync(large[0] | large[1]):
+            _shift_large_rows(rows, scores, scale_log2, large)
+
+
+def weigh(rows: Any, scores: cute.Tensor, wanted: Sequence[Any], scale_log2: Float32) -> None:
+    """Turn scores that need no more care into weights, in place."""
+    biases = [ptx.select(wanted[half], rows.bias[half], -ptx.INF) for half in HALVES]
+    for half, total in enumerate(exponentiate(scores, scale_log2, biases)):
+        rows.total[half] += total
+
+
+def weigh_scores(rows: Any, scores: cute.Tensor, scale_log2: Float32) -> None:
+    """One step of the online softmax: turn masked scores into weights, in place."""
+    wanted = [Boolean(True)] * 2
+    follow_peaks(rows, scores, wanted, scale_log2)
+    weigh(rows, scores, wanted, scale_log2)
+
+
+@cute.jit
+def softmax_step(
+    rows: Any,
+    scores: cute.Tensor,
+    wanted: Sequence[Boolean],
+    limits: Sequence[Int32],
+    holes: Int32,
+    scale_log2: Float32,
+) -> None:
+    """Turn a block's scores into weights. A row that wants it sees what `hide_columns` leaves."""
+    cut = [wanted[half] & (limits[half] < 2 * cute.size(scores)) for half in HALVES]
+    if cute.arch.vote_any_sync(cut[0] | cut[1] | (holes != 0)):
+        hide_columns(scores, limits, holes, -ptx.INF)
+    bounds = [softmax.upper_bound(row_values(scores, half)) * scale_log2 for half in HALVES]
+    if cute.arch.vote_any_sync(needs_care(rows, bounds, wanted)):
+        follow_peaks(rows, scores, wanted, scale_log2)
+    weigh(rows, scores, wanted, scale_log2)
+
+
+def normalizer(peak: Float32, total: Float32) -> tuple[Float32, Float32]:
+    """A row's 1 / total and its lse in units of log2, given this thread's share of the total."""
+    total = quad_sum(total)
+    return ptx.select(total == 0.0, 0.0, cute.arch.rcp_approx(total)), peak + ptx.log2(total)
+
+
+def softmax_block(scores: cute.Tensor, scale_log2: Float32) -> list[tuple[Float32, Float32]]:
+    """Turn the scores of a lone block into weights, and return each row's `normalizer`."""
+    own = own_logits(scores, scale_log2)
+    peaks = [quad_max(softmax.candidate_peak(logit, True)) for logit in own]
+    biases = settle_biases(scores, scale_log2, [-peak for peak in peaks], softmax.below_peak, own)
+    totals = exponentiate(scores, scale_log2, biases)
+    return [normalizer(peaks[half], totals[half]) for half in HALVES]

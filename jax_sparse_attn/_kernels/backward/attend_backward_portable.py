@@ -1,0 +1,119 @@
+"""Key-stationary backward: hold a block and its gradients, and walk an item's rows, 32 a slab.
+
+The grid is persistent; gradients/work_items.py says how it claims items. Each warp holds dK and dV
+of 16 keys, and then computes a share of the slab's dQ while the next slab's rows arrive.
+"""
+
+from typing import Any
+
+import cutlass
+from cutlass import Int32, cute, range_constexpr
+
+from ..attention import softmax
+from ..cache import block_copies
+from ..cache.pages import Chunk
+from ..gradients import accumulate, work_items
+from ..gradients.work_items import ITEM_BYTES, Item, Row
+from ..hardware import cta, fragments, gather, mma, ptx
+from ..variant import Variant, capability
+from . import score_gradients
+from .score_gradients import COLUMN_BYTES, Columns
+
+ROWS = 32
+_KEY, _VALUE, _QUERY, _D_OUTPUT, _D_SCORES = range(5)  # the tiles in shared memory
+
+
+class Kernel(ptx.Static):
+    def __init__(self, variant: Variant) -> None:
+        assert variant.dtype and variant.head_dim and variant.block_size
+        self.dtype = ptx.DTYPES[variant.dtype]
+        self.head_dim, self.block_size = variant.head_dim, variant.block_size
+        self.warps = self.block_size // 16
+        self.threads, self.blocks_per_sm = 32 * self.warps, 8 // self.warps
+        self.how = "vectors" if capability(variant.arch) >= 90 else "scalars"
+        shapes = [(self.block_size, self.head_dim)] * 2 + [(ROWS, self.head_dim)] * 2
+        self.tiles, self.columns_at = [], 0
+        for rows, columns in [*shapes, (self.block_size, ROWS)]:
+            self.tiles.append((self.columns_at, columns))
+            self.columns_at += rows * mma.row_bytes(columns)
+        self.item_at = self.columns_at + ROWS * COLUMN_BYTES
+        self.shared_bytes = self.item_at + ITEM_BYTES
+
+    def tile(self, base: Int32, which: int) -> mma.Tile:
+        offset, columns = self.tiles[which]
+        return mma.Tile(base + offset, columns, self.dtype)
+
+    @cute.jit
+    def run(self, p: Any) -> None:
+        base = cta.allocate_bytes(self.shared_bytes, 128)
+        warp = cta.warp_number()
+        p = p._replace(scale_log2=softmax.scaled(p.scale_log2, p.scale_factor))
+        segment, pairs = Int32(0), Int32(1)
+        while pairs > 0:
+            item, segment = work_items.claim_together(p, segment, base + self.item_at)
+            pairs = item.pairs
+            if pairs > 0:
+                self.walk(p, base, warp, item)
+
+    @cute.jit
+    def walk(self, p: Any, base: Int32, warp: Int32, item: Item) -> None:
+        chunk = Chunk(item.first_key, item.keys, item.kv_head)
+        shape = (self.block_size, self.head_dim)
+        for i in range_constexpr(2):
+            tile = self.tile(base, _KEY + i).address
+            place = mma.place(self.head_dim)
+            block_copies.copy_block(p, (p.key, p.value)[i], chunk, shape, self.threads, place, tile)
+        row = (warp & 1) * 16 + (cute.arch.lane_idx() & 15)
+        self.gather(
+            p, base, warp, work_items.move_to_row(p, work_items.read_pair(p, item, row), row)
+        )
+        d_key, d_value = [fragments.zeros(self.head_dim) for _ in range(2)]
+        for _ in cutlass.range(0, item.pairs * p.group, ROWS, unroll=1):
+            row += ROWS
+            pair = work_items.read_pair(p, item, row)
+            cute.arch.cp_async_wait_group(0)
+            cute.arch.sync_threads()
+            self.add_d_keys(p, base, warp, d_key, d_value)
+            targets = Columns(base + self.columns_at, ROWS).sum_rows((warp & 1) * 16)
+            cute.arch.sync_threads()
+            self.gather(p, base, warp, work_items.move_to_row(p, pair, row))
+            self.add_d_query(p, base, warp, targets)
+        cute.arch.cp_async_wait_group(0)
+        sums = [(p.key_sums, d_key), (p.value_sums, d_value)]
+        accumulate.flush_keys(p, item, 16 * warp, sums, self.warps, self.how)
+
+    @cute.jit
+    def gather(self, p: Any, base: Int32, warp: Int32, row: Row) -> None:
+        """Warps 0 and 1 copy the queries and the columns, warps 2 and 3 the output gradients."""
+        strip = self.tile(base, _QUERY).at(16 * warp).address
+        if warp < 2:
+            Columns(base + self.columns_at, ROWS).write(p, 16 * warp, row)
+        if warp < 4:
+            array = ptx.select(warp < 2, p.query, p.d_output)
+            gather.gather_strip(array, row.query, self.head_dim, strip)
+
+    def add_d_keys(
+        self, p: Any, base: Int32, warp: Int32, d_key: cute.Tensor, d_value: cute.Tensor
+    ) -> None:
+        key, value, query, d_output, stored = (self.tile(base, i) for i in range(5))
+        scores, d_weights = fragments.accumulator(ROWS), fragments.accumulator(ROWS)
+        columns = base + self.columns_at
+        mma.tile_times_transposed(scores, key.at(16 * warp), query, self.head_dim)
+        score_gradients.recompute_weights(p, scores, columns, 16 * warp)
+        weights = fragments.round_weights(scores, self.dtype)
+        mma.tile_times_transposed(d_weights, value.at(16 * warp), d_output, self.head_dim)
+        weights, d_scores = score_gradients.product_operands(
+            p, weights, d_weights, columns, self.dtype
+        )
+        stored.at(16 * warp).store(d_scores)
+        mma.add_product(d_value, weights, d_output)
+        mma.add_product(d_key, d_scores, query)
+
+    def add_d_query(self, p: Any, base: Int32, warp: Int32, targets: list[Int32]) -> None:
+        """Even warps share the channels of the first 16 rows, and odd warps those of the others."""
+        channels = 2 * self.head_dim // self.warps
+        first, sums = (warp >> 1) * channels, fragments.zeros(channels)
+        for k in range(0, self.block_size, 16):
+            d_scores = self.tile(base, _D_SCORES).at(k, (warp & 1) * 16).across(transposed=True)
+            mma.add_product(sums, d_scores, self.tile(base, _KEY).at(k, first))
+        accumulate.add_query_rows(p, sums, targets, self.head_dim, first, self.how)

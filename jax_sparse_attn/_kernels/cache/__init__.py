@@ -1,0 +1,1 @@
+"""Reading keys and values: flat or paged, in any format."""

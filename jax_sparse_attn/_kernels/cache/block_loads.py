@@ -1,0 +1,131 @@
+"""Fill a ring's slots with blocks of keys or values, from a cache of any format.
+
+One warp starts the TMA loads. From a 16-bit cache they complete the slot. A quantized block lands
+in its tile's first panel and signals `fetched`; the *wideners* then share its rows, widen them in
+place and complete the slot. So they never wait for memory while the loader is ahead.
+"""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import cutlass
+from cutlass import Constexpr, Int32, Int64, Uint32, cute, range_constexpr
+
+from ..hardware import ptx
+from ..hardware.pipeline import Ring, arrive_after_copies, expect_bytes
+from ..hardware.swizzle import chunk_offset
+from ..hardware.tma import load_box
+from .pages import Chunk, locate
+from .reader import SCALES
+from .tiles import SwizzledTiles
+
+Parts = tuple[Chunk, Int32]  # from `locate_parts`
+Targets = Mapping[str, Int32]  # the tiles of one slot, by "key" or "value"
+
+
+@cute.jit
+def _copy_part(
+    p: Any, part: Chunk, first_row: Int32, size: Any, shape: Constexpr, tiles: Mapping[str, Int32]
+) -> None:
+    """The warp does what TMA would, and waits for it."""
+    (rows, head_bytes), lane = shape, ptx.fresh("laneid")
+    for row in cutlass.range(lane >> 3, size, 4, unroll=1):
+        byte = 16 * (lane & 7)
+        source = (Int64(part.first_key + row) * p.kv_heads + part.kv_head) * head_bytes + byte
+        at, inside = 128 * (first_row + row) + (byte ^ 16 * (row & 7)), row < part.count
+        for i in range_constexpr(len(tiles) * _panels(head_bytes)):
+            name, panel = list(tiles)[i % len(tiles)], i // len(tiles)
+            target, array = tiles[name] + 128 * panel * rows + at, getattr(p, name)
+            ptx.copy_async_if(inside & (byte < head_bytes), target, array + source + 128 * panel)
+    ptx.asm("cp.async.wait_all;")
+    ptx.fence_async_proxy()
+
+
+def _panels(head_bytes: int) -> int:
+    return -(-head_bytes // 128)
+
+
+@cute.jit
+def load_block(
+    p: Any, part: Chunk, size: Any, shape: Constexpr, tiles: Mapping[str, Int32], full: cute.Pointer
+) -> None:
+    """Fill the tiles of "key" or "value", and arrive once. Call from a whole warp.
+
+    `shape` is a tile's rows, and a head's bytes in the cache. Lane i loads its `part` into the
+    `size` rows from row i * size on. A map has two row axes of equal stride, one only `size` long.
+    Starting part-way along the short axis puts the unwanted rows out of bounds, where TMA writes
+    zeros without reading: NaN past a sequence's end never reaches the chip. A part that ends within
+    the array's first `size` rows would start before the long axis does, so the warp copies it. Only
+    a block's last part can be that short.
+    """
+    (rows, head_bytes), row = shape, cute.arch.lane_idx() * size
+    panels, along = _panels(head_bytes), part.first_key + part.count - size
+    early = (row < rows) & (part.count > 0) & (along < 0)
+    copied = cute.arch.vote_ballot_sync(early)
+    if copied != 0:
+        lane = Int32(cute.arch.bfind(Uint32(copied)))
+        first_key, count = [cute.arch.shuffle_sync(x, lane) for x in part[:2]]
+        _copy_part(p, Chunk(first_key, count, part.kv_head), lane * size, size, shape, tiles)
+    expect_bytes(full, 128 * panels * len(tiles) * (rows - ptx.select(copied != 0, size, Int32(0))))
+    if (row < rows) & ~early:
+        for i in range_constexpr(len(tiles) * panels):
+            name, panel = list(tiles)[i // panels], i % panels
+            at = (0, size - part.count, part.kv_head * panels + panel, along)
+            target = tiles[name] + 128 * (panel * rows + row)
+            load_box(getattr(p, f"{name}_map"), at, target, full)
+
+
+def locate_parts(p: Any, chunk: Chunk, rows: int) -> tuple[Chunk, Int32]:
+    """The `part` and `size` for `load_block`: a page, or the whole tile if that is smaller."""
+    size = ptx.select(p.page_shift > 0, cutlass.min(Int32(1) << p.page_shift, rows), rows)
+    inside = chunk._replace(count=cutlass.min(chunk.count, rows))
+    return locate(p, inside.after(cute.arch.lane_idx() * size), size), size
+
+
+def barrier_count(tiles: SwizzledTiles, slots: int) -> int:
+    return slots * (3 if tiles.format else 2)
+
+
+def initialize(tiles: SwizzledTiles, ring: Ring, consumers: Any, wideners: int) -> None:
+    """Call from one thread. `wideners` only counts for a quantized cache."""
+    ring.initialize(consumers, wideners if tiles.format else 1)
+    for turn in range(ring.barriers.shape[0] if tiles.format else 0):
+        cute.arch.mbarrier_init(ring.fetched(turn), 33 if tiles.format == "nvfp4" else 1)
+
+
+@cute.jit
+def _copy_scales(p: Any, name: Constexpr, rows: Constexpr, parts: Parts, tile: Int32) -> None:
+    """They are too narrow for TMA."""
+    part, size = parts
+    for first in cutlass.range(0, rows, 32, unroll=1):
+        row = first + ptx.fresh("laneid")
+        lane, within = row >> Int32(cute.arch.bfind(size)), row & size - 1
+        first_key, count = [cute.arch.shuffle_sync(x, lane) for x in part[:2]]
+        offset = 8 * (Int64(first_key + within) * p.kv_heads + part.kv_head)
+        source = getattr(p, f"{name}_block_scales") + offset
+        ptx.copy_async_if(within < count, tile + chunk_offset(rows, row, SCALES), source, 8)
+
+
+def load(
+    p: Any, tiles: SwizzledTiles, parts: Parts, targets: Targets, ring: Ring, turn: Int32
+) -> None:
+    """Call from a whole warp, once the slot is empty."""
+    arrived = ring.fetched(turn) if tiles.format else ring.full(turn)
+    load_block(p, *parts, (tiles.block_size, tiles.data_bytes), targets, arrived)
+    if tiles.format == "nvfp4":
+        for name, tile in targets.items():
+            _copy_scales(p, name, tiles.block_size, parts, tile)
+        arrive_after_copies(ring.fetched(turn))
+
+
+def widen(
+    p: Any, tiles: SwizzledTiles, targets: Targets, ring: Ring, turn: Int32, warp: Any, warps: int
+) -> None:
+    """The share of one of `warps` wideners."""
+    rows = 8 * warp, tiles.block_size, 8 * warps
+    ring.wait_fetched(turn)
+    for name, tile in targets.items():
+        tiles.widen_rows(p, name, rows, functools.partial(chunk_offset, tiles.block_size), tile)
+    ptx.fence_async_proxy()
+    ring.publish(turn)

@@ -1,0 +1,25 @@
+"""A variant's tiles of queries, keys and values, swizzled for wgmma and tcgen05."""
+
+from cutlass import Int32, cute
+
+from ..hardware.swizzle import swizzled_tile, transposed
+from ..variant import Variant
+from .reader import Widener
+
+
+class SwizzledTiles(Widener):
+    """A variant's tiles, which are [rows, H]."""
+
+    def __init__(self, variant: Variant) -> None:
+        super().__init__(variant)
+        assert variant.family
+        self.rows, self.block_size = variant.family.tiling.rows, variant.block_size or 128
+        self.block_shape = (self.block_size, self.head_dim)
+        self.block_bytes = 2 * self.block_size * self.head_dim
+        self.query_bytes = 2 * self.rows * self.head_dim
+
+    def tile(self, address: Int32, rows: int) -> cute.Tensor:
+        return swizzled_tile(self.dtype, address, rows, self.head_dim)
+
+    def transposed_values(self, address: Int32) -> cute.Tensor:
+        return transposed(swizzled_tile(self.values.dtype, address, *self.block_shape))

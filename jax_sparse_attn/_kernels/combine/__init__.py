@@ -1,0 +1,1 @@
+"""`combine`: one kernel, for every GPU."""

@@ -1,0 +1,132 @@
+"""The parameters of the key-stationary kernels that give gradients, and of their planning.
+
+A *slot* is one token under one key-value head, numbered in the order [B, K, T]; a *key slot* is the
+same for keys. A pass takes a range of slots, and its tables count slots and entries from there.
+Float32 sums are rows in the order of slots, laid out as in hardware/fragments.py.
+"""
+
+from typing import NamedTuple
+
+from ..params import Address, Float, Int, Table
+
+BUCKET_WORDS, SEGMENT_WORDS, PAIR_WORDS, ITEM_WORDS = 8, 4, 4, 8
+STATISTICS_BYTES = 12  # for each row: the bias, the delta and the share, in float32
+
+
+class Bucket:
+    """The words about the pairs of one segment that name one block. All start as zero."""
+
+    NAME = 0  # 1 + the block's first key slot
+    PAIRS = 1
+    KEYS = 2  # the most of the block that any of its tokens sees
+    FIRST_KEY = 3  # in the keys flattened to [rows, K, H]
+    FIRST_PAIR = 4
+    FLUSHES = 5  # warps that have added their key gradients, when that happens in order
+
+
+class Segment:
+    """A segment's counters. All start as zero."""
+
+    PAIRS = 0
+    ITEMS = 1
+    CLAIMED = 2
+
+
+class CountPairs(NamedTuple):
+    """Finds the bucket of each entry that counts, and the entry's rank in it."""
+
+    block_indices: Address  # [B, T, K, top_k]
+    key_start: Table  # [B, T]
+    visible: Table  # [B, T]
+    buckets: Table  # [segment, bucket, BUCKET_WORDS]: a hash table for each segment
+    places: Table  # [entry, 2]: the bucket or -1, and the rank
+    first_slot: Int
+    slots: Int
+    queries: Int
+    keys: Int
+    kv_heads: Int
+    top_k: Int
+    block_shift: Int
+    segment_slots: Int
+    segment_buckets: Int
+
+
+class PlanItems(NamedTuple):
+    """Gives each bucket its range of pairs, and cuts it into items."""
+
+    buckets: Table
+    segments: Table  # [segment, SEGMENT_WORDS]
+    items: Table  # [segment, item, ITEM_WORDS]
+    bucket_count: Int  # in the pass
+    keys: Int
+    kv_heads: Int
+    top_k: Int
+    segment_slots: Int
+    segment_buckets: Int
+    segment_items: Int
+    item_pairs: Int
+
+
+class PlacePairs(NamedTuple):
+    """Writes each entry's pair at its rank in its bucket."""
+
+    block_indices: Address
+    visible: Table
+    buckets: Table
+    places: Table
+    pairs: Table  # [pair, PAIR_WORDS]
+    pair_entries: Table  # [pair]
+    first_slot: Int
+    slots: Int
+    queries: Int
+    kv_heads: Int
+    group: Int
+    top_k: Int
+    block_shift: Int
+    per_entry: Int  # if so, each entry has query sums of its own
+    deterministic: Int
+
+
+class OrderPairs(NamedTuple):
+    """Ranks a lone segment's entries by their number, instead of by who came first."""
+
+    buckets: Table
+    segments: Table
+    places: Table
+    pair_entries: Table
+
+
+class PrepareRows(NamedTuple):
+    """Computes the numbers that each query row brings to the backward pass."""
+
+    output: Address
+    d_output: Address
+    lse: Address
+    d_lse: Address
+    sinks: Address  # float32 [B, N]
+    statistics: Address  # [slot, G]
+    first_slot: Int
+    slots: Int
+    queries: Int
+    kv_heads: Int
+    group: Int
+    head_dim: Int
+
+
+class RoundGradients(NamedTuple):
+    """Scales float32 sums, and writes them as a gradient [B, T, N, H]."""
+
+    sums: Address  # [slot, parts, G, H]
+    gradient: Address
+    places: Table  # read if `deterministic`: only the entries that count have sums
+    first_slot: Int
+    slots: Int
+    queries: Int
+    kv_heads: Int
+    group: Int
+    head_dim: Int
+    parts: Int
+    deterministic: Int
+    scale: Float
+    scale_factor: Address
+    row_factors: Address  # float32 [B], or null: they undo the cotangents' scaling

@@ -1,0 +1,21 @@
+"""Where a slot lies in a call's arrays. params.py defines slots."""
+
+from typing import Any, NamedTuple
+
+from cutlass import Int32
+
+from ..hardware import ptx
+
+
+class Slot(NamedTuple):
+    head_row: Int32  # in [B, K] flattened
+    token: Int32  # in [B, T] flattened
+    row: Int32  # in [B, T, K] flattened
+
+
+def locate_slot(p: Any, slot: Int32) -> Slot:
+    """Find a slot of this pass, given a kernel's parameters."""
+    head_row, position = ptx.divide(p.first_slot + slot, p.queries)
+    batch, kv_head = ptx.divide(head_row, p.kv_heads)
+    token = batch * p.queries + position
+    return Slot(head_row, token, token * p.kv_heads + kv_head)

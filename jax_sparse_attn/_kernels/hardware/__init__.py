@@ -1,0 +1,1 @@
+"""Instructions and layouts, with nothing of attention in them."""

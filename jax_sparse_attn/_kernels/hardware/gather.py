@@ -1,0 +1,45 @@
+"""Copy scattered rows into shared memory with cp.async."""
+
+from collections.abc import Callable, Sequence
+
+from cutlass import Int32, Int64, cute
+
+from . import mma, ptx
+
+
+def gather_rows(
+    arrays: Sequence[Int64],
+    sources: Int32,
+    count: int,
+    head_dim: int,
+    place: Callable[[Int32, Int32], Int32],
+    tile_bytes: int = 0,
+) -> None:
+    """Start copying `count` rows of arrays [rows, H]. Lane i names row i's source, or -1 for zeros.
+
+    `place` gives the shared-memory address of a row's 16-byte chunk. Each further array goes
+    `tile_bytes` further on.
+    """
+    chunks = head_dim // 8
+    lane_row, chunk = ptx.divide(ptx.fresh("laneid"), chunks)
+    for first in range(0, count, 32 // chunks):
+        source = cute.arch.shuffle_sync(sources, first + lane_row)
+        for i, array in enumerate(arrays):
+            address = array + 16 * chunk + Int64(source) * (16 * chunks)
+            ptx.copy_async_if(source >= 0, place(first + lane_row, chunk) + i * tile_bytes, address)
+
+
+def gather_strip(array: Int64, sources: Int32, head_dim: int, tile: Int32) -> None:
+    """Start copying 16 rows to an `mma.Tile`, as one group of copies."""
+    gather_rows([array], sources, 16, head_dim, lambda *at: tile + mma.place(head_dim)(*at))
+    cute.arch.cp_async_commit_group()
+
+
+def read_strip(head_dim: int, tile: Int32) -> list[Int32]:
+    """Wait for `gather_strip`, and move its rows to registers as an A operand."""
+    strip = mma.Tile(tile, head_dim, None)
+    cute.arch.cp_async_wait_group(0)
+    cute.arch.sync_warp()
+    words = [word for k in range(0, head_dim, 16) for word in strip.at(0, k).down()]
+    cute.arch.sync_warp()
+    return words

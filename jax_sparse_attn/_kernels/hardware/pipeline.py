@@ -1,0 +1,78 @@
+"""The barriers that hand stages of shared memory from producers to consumers."""
+
+from typing import Any, NamedTuple
+
+from cutlass import Int32, cute
+
+from . import ptx
+
+
+class Ring(NamedTuple):
+    """Slots with a `full` and an `empty` barrier each. Users count their turns from 0 upward.
+
+    A ring that is filled from a quantized cache has a third, `fetched`, after those.
+    """
+
+    barriers: cute.Tensor  # [slots, 2]
+
+    def slot(self, turn: Int32) -> Int32:
+        return ptx.divide(turn, self.barriers.shape[0])[1]
+
+    def _phase(self, turn: Int32) -> Int32:
+        return ptx.divide(turn, self.barriers.shape[0])[0] & 1
+
+    def full(self, turn: Int32) -> cute.Pointer:
+        return self.barriers.iterator + self.slot(turn)
+
+    def empty(self, turn: Int32) -> cute.Pointer:
+        return self.full(turn) + self.barriers.shape[0]
+
+    def fetched(self, turn: Int32) -> cute.Pointer:
+        return self.full(turn) + 2 * self.barriers.shape[0]
+
+    def initialize(self, consumers: int, producers: int = 1) -> None:
+        """Call from one thread, with the number of arrivals that complete each barrier."""
+        for turn in range(self.barriers.shape[0]):
+            cute.arch.mbarrier_init(self.full(turn), producers)
+            cute.arch.mbarrier_init(self.empty(turn), consumers)
+
+    def wait_empty(self, turn: Int32) -> None:
+        cute.arch.mbarrier_wait(self.empty(turn), self._phase(turn) ^ 1)  # the first lap is free
+
+    def wait_full(self, turn: Int32) -> None:
+        cute.arch.mbarrier_wait(self.full(turn), self._phase(turn))
+
+    def wait_fetched(self, turn: Int32) -> None:
+        cute.arch.mbarrier_wait(self.fetched(turn), self._phase(turn))
+
+    def publish(self, turn: Int32) -> None:
+        arrive_as_warp(self.full(turn))
+
+    def release(self, turn: Int32, arrivals: int = 1) -> None:
+        arrive_as_warp(self.empty(turn), arrivals)
+
+
+def make_ring(barriers: cute.Pointer, slots: int) -> Ring:
+    return Ring(cute.make_tensor(barriers, cute.make_layout((slots, 2))))
+
+
+def _as_warp(instruction: str, barrier: cute.Pointer, count: Any, condition: Any) -> None:
+    cute.arch.sync_warp()
+    elect = ".reg .pred p; elect.sync _|p, -1; setp.ne.and.b32 p, $2, 0, p;"
+    text = f"{{ {elect} @p {instruction}.shared::cta.b64 _, [$0], $1; }}"
+    ptx.asm(text, barrier.toint(), count, condition)
+
+
+def arrive_as_warp(barrier: cute.Pointer, arrivals: int = 1, condition: Any = True) -> None:
+    """Arrive after all that the warp's threads have done so far."""
+    _as_warp("mbarrier.arrive", barrier, arrivals, condition)
+
+
+def arrive_after_copies(barrier: cute.Pointer) -> None:
+    """One arrival from each thread, once the cp.async copies that it has started are complete."""
+    ptx.asm("cp.async.mbarrier.arrive.noinc.shared.b64 [$0];", barrier.toint())
+
+
+def expect_bytes(barrier: cute.Pointer, count: Any) -> None:
+    """Like `arrive_as_warp`, and the barrier also waits for this many bytes from TMA."""
+    _as_warp("mbarrier.arrive.expect_tx", barrier, count, True)

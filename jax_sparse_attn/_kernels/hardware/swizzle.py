@@ -1,0 +1,44 @@
+"""Tiles in shared memory as TMA writes them and as wgmma and tcgen05 read them."""
+
+from collections.abc import Sequence
+
+from cutlass import AddressSpace, Int32, cute
+from cutlass.cute.nvgpu import OperandMajorMode
+
+from . import ptx
+
+SWIZZLE_CHANNELS = 64  # 16-bit channels in a 128-byte swizzled row; wider tiles are split
+
+
+def swizzled_tile(
+    dtype: type, address: Int32, rows: int, columns: int, panel_rows: int | None = None
+) -> cute.Tensor:
+    """[rows, columns], in panels of 64 columns. Give `panel_rows` for part of a taller tile."""
+    width = min(columns, SWIZZLE_CHANNELS)
+    shape = ((8, rows // 8), (width, columns // width))
+    panel = SWIZZLE_CHANNELS * (panel_rows or rows)
+    layout = cute.make_layout(shape, stride=((SWIZZLE_CHANNELS, 8 * SWIZZLE_CHANNELS), (1, panel)))
+    pointer = cute.make_ptr(dtype, address, AddressSpace.smem, assumed_align=1024)
+    return cute.make_tensor(cute.recast_ptr(pointer, cute.make_swizzle(3, 4, 3), dtype), layout)
+
+
+def transposed(tile: cute.Tensor) -> cute.Tensor:
+    return cute.make_tensor(tile.iterator, cute.select(tile.layout, [1, 0]))
+
+
+def major_mode(tile: cute.Tensor) -> OperandMajorMode:
+    along_depth = cute.coalesce(tile.layout, target_profile=(1, 1)).stride[1]
+    return OperandMajorMode.K if cute.flatten_to_tuple(along_depth)[0] == 1 else OperandMajorMode.MN
+
+
+def store_strip(tile: Int32, first_row: Int32, words: Sequence[Int32]) -> None:
+    """Write a left operand of at most 64 columns to a tile's first panel."""
+    lane = ptx.fresh("laneid")
+    for k in range(0, len(words), 4):
+        offset = chunk_offset(0, first_row + (lane & 15), k // 2 + (lane >> 4))
+        ptx.store_matrices(tile + offset, words[k : k + 4])
+
+
+def chunk_offset(panel_rows: int, row: Int32, chunk: Int32) -> Int32:
+    """Where a row's 16-byte chunk lies in a tile."""
+    return (chunk >> 3) * (128 * panel_rows) + 128 * row + 16 * ((chunk ^ row) & 7)

@@ -1,0 +1,35 @@
+"""Asynchronous matrix products that one warp issues, with the result in tensor memory."""
+
+from cutlass import AddressSpace, Boolean, Float32, Int32, cute
+from cutlass.cute.nvgpu import OperandMajorMode, tcgen05
+
+from .swizzle import major_mode
+
+
+def multiply(
+    result: Int32, a: cute.Tensor | Int32, b: cute.Tensor, rows: int, accumulate: Boolean | bool
+) -> None:
+    """`result` (+)= a @ b.T. `a` is a tile, or an address in tensor memory like `result`."""
+    in_shared = isinstance(a, cute.Tensor)
+    columns, depth = cute.size(b, mode=[0]), cute.size(b, mode=[1])
+    source = tcgen05.OperandSource.SMEM if in_shared else tcgen05.OperandSource.TMEM
+    shape, group = (rows, columns, 16), tcgen05.CtaGroup.ONE
+    mma = cute.make_tiled_mma(
+        tcgen05.MmaF16BF16Op(
+            b.element_type, Float32, shape, group, source, OperandMajorMode.K, major_mode(b)
+        )
+    )
+
+    def in_tensor_memory(address: Int32, like: cute.Tensor) -> cute.Tensor:
+        pointer = cute.make_ptr(Float32, address, AddressSpace.tmem, assumed_align=16)
+        return cute.make_tensor(cute.recast_ptr(pointer, dtype=like.element_type), like.layout)
+
+    if in_shared:
+        left = mma.make_fragment_A(mma.get_slice(0).partition_A(a))
+    else:
+        left = in_tensor_memory(a, mma.make_fragment_A(mma.partition_shape_A((rows, depth))))
+    right = mma.make_fragment_B(mma.get_slice(0).partition_B(b))
+    sums = in_tensor_memory(result, mma.make_fragment_C(mma.partition_shape_C(shape[:2])))
+    for k in range(depth // 16):
+        mma.set(tcgen05.Field.ACCUMULATE, True if k else accumulate)
+        cute.gemm(mma, sums, left[None, None, k], right[None, None, k], sums)

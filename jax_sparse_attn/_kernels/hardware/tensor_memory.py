@@ -1,0 +1,112 @@
+"""Tensor memory: its allocation, its fences, and moving strips between it and registers.
+
+The 16x256b shape gives a thread the same elements as an mma.sync accumulator, and 16x128b takes
+them back as packed pairs, so fragments.py serves this family unchanged. A warp may touch
+only its own quarter of the 128 lanes, which is two strips.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from cutlass import Constexpr, Float32, Int32, cute
+
+from . import fragments, ptx
+from .pipeline import Ring
+
+COLUMNS = 512  # all of it: for each crew, 128 of scores and then 128 of sums
+CREW_COLUMNS, SUMS = 256, 128
+STRIPS = range(2)
+
+
+def fence_before_sync() -> None:
+    ptx.asm("tcgen05.fence::before_thread_sync;")
+
+
+def fence_after_sync() -> None:
+    ptx.asm("tcgen05.fence::after_thread_sync;")
+
+
+def sync_threads() -> None:
+    fence_before_sync()
+    cute.arch.sync_threads()
+    fence_after_sync()
+
+
+@cute.jit
+def allocate(word: cute.Tensor, warp: Int32, owner: Constexpr) -> Int32:
+    """Publish the block's barriers, and return the address. Call from all threads.
+
+    The warp `owner` passes it on through a `word` of shared memory, and must `free` it.
+    """
+    cute.arch.mbarrier_init_fence()
+    if warp == owner:
+        cute.arch.alloc_tmem(COLUMNS, word.iterator)
+        cute.arch.relinquish_tmem_alloc_permit()
+    sync_threads()
+    return cute.arch.make_warp_uniform(word[0])
+
+
+def free(address: Int32) -> None:
+    ptx.asm(f"tcgen05.dealloc.cta_group::1.sync.aligned.b32 $0, {COLUMNS};", address)
+
+
+def commit(barrier: cute.Pointer) -> None:
+    """Arrive once all the products that this warp has issued are complete."""
+    text = "tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.b64 [$0];"
+    ptx.asm(f"{{ .reg .pred p; elect.sync _|p, -1; @p {text} }}", barrier.toint())
+
+
+def await_issuer(handoff: Ring, turn: Int32) -> None:
+    handoff.wait_full(turn)
+    fence_after_sync()
+
+
+def await_crew(handoff: Ring, releases: Int32) -> None:
+    """Wait until the crew has called `hand_over` this many times."""
+    handoff.wait_empty(releases)
+    fence_after_sync()
+
+
+def hand_over(handoff: Ring) -> None:
+    """Tell the issuer that this warp's loads and stores are done."""
+    fence_before_sync()
+    handoff.release(0)
+
+
+def strip_address(crew_address: Int32, first_row: Int32) -> Int32:
+    return crew_address + (first_row << 16)
+
+
+def load(addresses: Sequence[Int32], columns: int) -> list[cute.Tensor]:
+    """Read a strip at each address, and wait for them all."""
+    count, strips = columns // 2, []
+    shape = f"16x256b.x{columns // 8}"
+    text = f"tcgen05.ld.sync.aligned.{shape}.b32 {ptx.operands(0, count)}, [${count}];"
+    loaded = [ptx.asm(text, address, outputs=[Float32] * count) for address in addresses]
+    ptx.asm("tcgen05.wait::ld.sync.aligned;")
+    for values in loaded:
+        strips.append(fragments.accumulator(columns))
+        for i, value in enumerate(values):
+            strips[-1][i] = value
+    return strips
+
+
+def _store(address: Int32, shape: str, registers: Sequence[Any]) -> None:
+    text = f"tcgen05.st.sync.aligned.{shape}.b32 [$0], {ptx.operands(1, len(registers))};"
+    ptx.asm(text, address, *registers)
+
+
+def store_weights(address: Int32, scores: cute.Tensor, dtype: Any) -> None:
+    """Write rounded weights over the first half of their scores' columns."""
+    words = fragments.round_weights(scores, dtype)
+    _store(address, f"16x128b.x{len(words) // 2}", words)
+
+
+def await_stores() -> None:
+    ptx.asm("tcgen05.wait::st.sync.aligned;")
+
+
+def rescale(address: Int32, columns: int, factors: Sequence[Float32]) -> None:
+    for first in range(0, columns, 32):  # few registers are free
+        [part] = load([address + first], 32)
+        _store(address + first, "16x256b.x4", [part[i] * factors[i // 2 % 2] for i in range(16)])

@@ -1,0 +1,35 @@
+"""The parameters of the kernel for the indexer's loss."""
+
+from typing import NamedTuple
+
+from ..params import Address, Float, Int, Table
+
+
+class IndexLoss(NamedTuple):
+    """Holds one item's keys and walks its pairs, which are planned with a group of 1."""
+
+    query: Address
+    key: Address
+    index_query: Address  # [B, T, K, Hi]
+    index_key: Address  # [rows, K, Hi]
+    teacher_lse: Address  # float32 [B, T, N]
+    student_lse: Address  # float32 [B, T, K]
+    losses: Address  # float32 [B, T, K, top_k], written unless `backward`
+    d_loss: Address  # float32 [B, T, K]
+    query_sums: Address
+    key_sums: Address  # [B, S, Hi]
+    segments: Table
+    items: Table
+    pairs: Table
+    segment_count: Int
+    segment_items: Int
+    keys: Int
+    kv_heads: Int
+    teacher_heads: Int  # G
+    group: Int  # 1
+    top_k: Int
+    backward: Int
+    teacher_scale_log2: Float
+    student_scale_log2: Float
+    scale_factor: Address
+    index_scale_factor: Address

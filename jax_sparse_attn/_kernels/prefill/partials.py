@@ -1,0 +1,133 @@
+"""Partial results in the workspace: writing a strip of them, and merging them into a strip.
+
+They keep the order of the accumulators, so that neither writer nor reader shuffles: a row is a
+series of 16-byte vectors per thread, and the eight threads of two rows fill a 128-byte line.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import cutlass
+from cutlass import Boolean, Constexpr, Float32, Int32, Int64, const_expr, cute, range_constexpr
+
+from ..attention import softmax
+from ..attention.online_softmax import Rows, raise_peaks
+from ..hardware import ptx
+from ..hardware.fragments import HALVES, elements, first_vector, row_values
+
+Sources = Sequence[Sequence[tuple[Boolean, Int32]]]  # for each half: if there is a row, and which
+
+
+def live_rows(p: Any, first_row: Int32, pairs: Int32) -> list[Boolean]:
+    """Whether this thread's rows of the strip at a slab's `first_row` belong to a pair."""
+    return [first_row + (cute.arch.lane_idx() >> 2) + 8 * half < pairs * p.group for half in HALVES]
+
+
+def _row_bytes(sums: cute.Tensor, dtype: Any) -> int:
+    return cute.size(sums) * dtype.width // 4
+
+
+def _partial_vectors(p: Any, row: Int32, sums: cute.Tensor, dtype: Any) -> list[Int64]:
+    first = first_vector(p.partials, row, size := _row_bytes(sums, dtype))
+    return [first + offset for offset in range(0, 2 * size, 128)]
+
+
+def _store_partial(
+    p: Any, sums: cute.Tensor, half: int, factor: Float32, row: Int32, live: Boolean, dtype: Any
+) -> None:
+    words = ptx.pack(dtype, [value * factor for value in row_values(sums, half)])
+    for i, address in enumerate(_partial_vectors(p, row, sums, dtype)):
+        ptx.store_if(live, address, words[4 * i : 4 * i + 4], ".cs")
+
+
+@cute.jit
+def store_partials(
+    p: Any,
+    sums: cute.Tensor,
+    results: Sequence[tuple[Float32, Float32]],
+    first_row: Int32,
+    live: Sequence[Boolean],
+    dtype: Constexpr,
+) -> None:
+    """Write a strip from partial row `first_row` on, given each half's `normalizer`."""
+    for half in range_constexpr(2):
+        (factor, lse), row = results[half], first_row + (cute.arch.lane_idx() >> 2) + 8 * half
+        leader = live[half] & (cute.arch.lane_idx() & 3 == 0)
+        ptx.store_if(leader, p.partial_lse + Int64(row) * 4, [lse])
+        if p.wide_partials != 0:
+            _store_partial(p, sums, half, factor, row, live[half], Float32)
+        else:
+            _store_partial(p, sums, half, factor, row, live[half], dtype)
+
+
+def _merge_batch(p: Any, rows: Rows, sources: Sources, dtype: Any) -> None:
+    """Add some partial results to each half. All their loads are in flight together."""
+    lses, words = [], []
+    for half in HALVES:
+        missing = Float32(-ptx.INF)
+        lses.append(
+            [ptx.load_if(ok, p.partial_lse + Int64(row) * 4, missing) for ok, row in sources[half]]
+        )
+        words.append(
+            [
+                [ptx.stream_in_if(ok, at) for at in _partial_vectors(p, row, rows.sums, dtype)]
+                for ok, row in sources[half]
+            ]
+        )
+    raise_peaks(
+        rows, [softmax.candidate_peak(softmax.largest(lses[h]), sources[h][0][0]) for h in HALVES]
+    )
+    for half in HALVES:
+        for (ok, _), lse, vectors in zip(sources[half], lses[half], words[half], strict=True):
+            weight = ptx.select(ok, ptx.exp2(lse - rows.peak[half]), 0.0)
+            rows.total[half] += 0.25 * weight  # each thread of the quad adds a share
+            values = [value for vector in vectors for value in ptx.unpack(dtype, vector)]
+            for i, value in zip(elements(rows.sums, half), values, strict=True):
+                rows.sums[i] += weight * value
+
+
+def _find_partial(p: Any, slot: Int32, entry: Int32, count: Int32) -> Int32:
+    return ptx.load_if(entry < count, ptx.address_of(p.strays, slot * p.top_k + entry), Int32(0))
+
+
+@cute.jit
+def _merge_all(
+    p: Any,
+    rows: Rows,
+    slots: Sequence[Int32],
+    counts: Sequence[Int32],
+    offsets: Sequence[Int32],
+    dtype: Constexpr,
+) -> None:
+    batch = const_expr(32 // dtype.width)  # as many as fit the registers that scores have freed
+    most = cute.arch.warp_redux_sync(cutlass.max(counts[0], counts[1]), "max")
+    for first in cutlass.range(0, most, batch, unroll=1):
+        entries = [first + i for i in range(batch)]
+        sources = [
+            [
+                (i < counts[h], _find_partial(p, slots[h], i, counts[h]) + offsets[h])
+                for i in entries
+            ]
+            for h in HALVES
+        ]
+        _merge_batch(p, rows, sources, dtype)
+
+
+@cute.jit
+def merge_strays(
+    p: Any,
+    rows: Rows,
+    slots: Sequence[Int32],
+    live: Sequence[Boolean],
+    offsets: Sequence[Int32],
+    dtype: Constexpr,
+) -> None:
+    """Add the partial results of the tokens at `slots`. `offsets` lead from a stray to its row."""
+    counts = [
+        ptx.load_if(live[half], ptx.address_of(p.stray_count, slots[half]), Int32(0))
+        for half in HALVES
+    ]
+    if p.wide_partials != 0:
+        _merge_all(p, rows, slots, counts, offsets, Float32)
+    else:
+        _merge_all(p, rows, slots, counts, offsets, dtype)

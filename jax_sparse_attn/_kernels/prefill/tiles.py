@@ -1,0 +1,53 @@
+"""Where a tile lies in the queries, and its runs."""
+
+from typing import Any, NamedTuple
+
+import cutlass
+from cutlass import Int32
+
+from ..cache.pages import Chunk
+from ..hardware.ptx import divide
+from .params import RUN_WORDS
+
+
+class Tile(NamedTuple):
+    """Neighbouring tokens of one batch row, under one key-value head."""
+
+    batch: Int32
+    kv_head: Int32
+    first_query: Int32  # in the tokens flattened to [B * T]
+    tokens: Int32  # not positive for the tiles that pad a row's last segment
+    first_slot: Int32  # where its tokens are in this pass's tables
+
+
+def locate_tile(p: Any, index: Int32, crews: int) -> Tile:
+    """Find the pass's tile `index`, given a kernel's parameters."""
+    size = crews * p.crew_tokens
+    row_and_head, position = divide(p.first_tile + index, p.head_tiles)
+    batch, kv_head = divide(row_and_head, p.kv_heads)
+    token = position * size
+    tokens = cutlass.min(size, p.queries - token)
+    return Tile(batch, kv_head, batch * p.queries + token, tokens, index * size)
+
+
+class Run(NamedTuple):
+    """The tokens of one tile that belong to one sequence."""
+
+    steps: Int32  # negative when the kernel is done
+    begin: Int32  # tokens, counted from the tile's first
+    end: Int32
+    batch: Int32
+    kv_head: Int32
+    first_query: Int32  # of the tile
+    first_slot: Int32  # of the tile
+    key_start: Int32
+
+    def step_keys(self, block: Int32, extent: Int32, block_size: int) -> Chunk:
+        return Chunk(self.key_start + block * block_size, extent & 0xFFFF, self.kv_head)
+
+
+def read_run(p: Any, tile: Tile, begin: Int32) -> Run:
+    """The run that starts at a tile's token `begin`."""
+    steps, end, key_start = (p.runs[(tile.first_slot + begin) * RUN_WORDS + i] for i in range(3))
+    where = tile.batch, tile.kv_head, tile.first_query, tile.first_slot
+    return Run(steps, begin, end, *where, key_start)

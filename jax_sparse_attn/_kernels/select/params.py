@@ -1,0 +1,56 @@
+"""The parameters of the kernels that select blocks."""
+
+from typing import NamedTuple
+
+from ..cache.params import reads_cache
+from ..params import Address, Int, Table, TensorMap
+
+STEP_KEYS = 128
+NARROW, WIDE = 16, 32  # candidates that a sweep keeps for each row
+MAX_SPLITS = 32
+
+
+@reads_cache
+class ScoreBlocks(NamedTuple):
+    """One sweep: a block takes one tile of rows and one split of their keys, and keeps the best.
+
+    A row is one token's one index head. A top_k above WIDE takes several sweeps.
+    """
+
+    key_map: TensorMap
+    query: Address  # [B, T, K, H]
+    key_start: Table  # [B, T]
+    visible: Table
+    position: Table
+    candidates: Table  # [row of the pass, split, capacity, 2]: rank and block, the best first
+    cutoffs: Table  # [row of the pass, 2]: the worst that earlier sweeps chose
+    queries: Int
+    index_heads: Int
+    kv_heads: Int  # 1
+    block_shift: Int
+    local_blocks: Int
+    initial_blocks: Int
+    first_tile: Int  # of this pass
+    row_tiles: Int  # in a batch row
+    splits: Int
+    capacity: Int
+    done: Int  # entries that earlier sweeps chose
+
+
+class ChooseBlocks(NamedTuple):
+    """One warp merges one row's splits. After the last sweep it writes the list."""
+
+    candidates: Table
+    cutoffs: Table
+    chosen: Table  # [row of the pass, top_k], the best first
+    block_indices: Address
+    rows: Int  # in this pass, padding included
+    tile_rows: Int
+    queries: Int
+    index_heads: Int
+    top_k: Int
+    first_tile: Int
+    row_tiles: Int
+    splits: Int
+    capacity: Int
+    done: Int

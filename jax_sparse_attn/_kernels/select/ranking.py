@@ -1,0 +1,195 @@
+"""An exact running top-k of block scores, in registers.
+
+Two threads of a quad keep one row's candidates, sorted: the first the better half. Scores become
+integer ranks in the same order, with room for forced blocks above and for NaN below. Blocks come
+in ascending order and must beat a candidate to displace it, so ties go to the lower block.
+"""
+
+from typing import Any, NamedTuple
+
+import cutlass
+from cutlass import Boolean, Float32, Int32, Int64, cute
+
+from ..attention import masks, softmax
+from ..attention.spans import find_run
+from ..cache.pages import PIECE, Chunk
+from ..hardware import fragments, ptx
+from ..hardware.fragments import HALVES
+from ..hardware.ptx import NAN
+from .params import NARROW, STEP_KEYS, WIDE
+
+FORCED, UNSCORED, EMPTY = 2**31 - 1, -(2**31) + 1, -(2**31)
+
+
+class Tile(NamedTuple):
+    """Consecutive rows of one batch row."""
+
+    batch_token: Int32  # the batch row's first, in [B, T] flattened
+    first_row: Int32  # within the batch row
+    end_row: Int32
+
+    def token(self, p: Any, row: Int32) -> Int32:
+        return self.batch_token + ptx.divide(row, p.index_heads)[0]
+
+    def tokens(self, p: Any) -> tuple[Int32, Int32]:
+        return self.token(p, self.first_row), self.token(p, self.end_row - 1) + 1
+
+
+def locate_tile(p: Any, index: Int32, rows: Int32 | int) -> Tile:
+    batch, position = ptx.divide(p.first_tile + index, p.row_tiles)
+    end = cutlass.min((position + 1) * rows, p.queries * p.index_heads)
+    return Tile(batch * p.queries, position * rows, end)
+
+
+def this_job(p: Any) -> tuple[Int32, Int32]:
+    """The pass's tile and the split. Later tiles see more keys, so they start first."""
+    return ptx.divide(cute.arch.grid_dim()[0] - 1 - cute.arch.block_idx()[0], p.splits)
+
+
+class Sweep(NamedTuple):
+    """This split's share of the keys of one run of tokens."""
+
+    end: Int32  # the token after the run
+    first_step: Int32
+    end_step: Int32
+    keys: Chunk  # from the sequence's start
+
+
+def next_sweep(p: Any, begin: Int32, last: Int32) -> Sweep:
+    end, key_start, keys = find_run(p, Int32(0), begin, last)
+    steps = (keys + STEP_KEYS - 1) >> 7
+    each = ptx.divide(steps + p.splits - 1, p.splits)[0]
+    first = this_job(p)[1] * each
+    return Sweep(end, first, cutlass.min(first + each, steps), Chunk(key_start, keys, Int32(0)))
+
+
+def load_queries(p: Any, tile: Tile, first_row: Int32, head_dim: int) -> list[Int32]:
+    """The strip at a tile's `first_row`, as a left operand."""
+    lane, words = cute.arch.lane_idx(), []
+    for i in range(head_dim // 4):
+        row = tile.first_row + first_row + (lane >> 2) + i % 2 * 8
+        element = (Int64(tile.batch_token) * p.index_heads + row) * head_dim + i // 2 * 8
+        address = p.query + 2 * element + 4 * (lane & 3)
+        words.append(ptx.load_if(row < tile.end_row, address, Int32(0)))
+    return words
+
+
+def _my_row(first_row: Int32) -> Int32:
+    lane = ptx.fresh("laneid")
+    return first_row + (lane >> 2) + 8 * (lane & 1)
+
+
+class Ranking(NamedTuple):
+    """One thread's state."""
+
+    ranks: cute.Tensor
+    blocks: cute.Tensor
+    own_block: Int32
+    cutoff_rank: Int32
+    cutoff_block: Int32
+
+
+def begin_ranking(p: Any, tile: Tile, first_row: Int32, tile_rows: int) -> Ranking:
+    ranks, blocks = (cute.make_rmem_tensor(WIDE // 2, Int32) for _ in range(2))
+    ranks.fill(EMPTY)
+    blocks.fill(-1)
+    row = _my_row(first_row)
+    inside = tile.first_row + row < tile.end_row
+    position = ptx.address_of(p.position, tile.token(p, tile.first_row + row))
+    cutoff = ptx.address_of(p.cutoffs, 2 * (this_job(p)[0] * tile_rows + row))
+    return Ranking(
+        ranks,
+        blocks,
+        ptx.load_if(inside, position, Int32(0)) >> p.block_shift,
+        ptx.load_if(inside & (p.done > 0), cutoff, Int32(FORCED)),
+        ptx.load_if(inside & (p.done > 0), cutoff + 4, Int32(-1)),
+    )
+
+
+def visible_keys(p: Any, tile: Tile, first_row: Int32, begin: Int32, end: Int32) -> Int32:
+    """For this thread's row; 0 unless its token is from `begin` up to `end`."""
+    row = tile.first_row + _my_row(first_row)
+    token = tile.token(p, row)
+    live = (row < tile.end_row) & (token >= begin) & (token < end)
+    return ptx.load_if(live, ptx.address_of(p.visible, token), Int32(0))
+
+
+@cute.jit
+def hide_keys(scores: cute.Tensor, first: Any, limit: Int32, holes: Int32) -> None:
+    """Mask a step's keys from `first` on. `offer_step` ignores a row that sees none of the step."""
+    if cute.arch.vote_any_sync((limit > 0) & (limit < STEP_KEYS) | (holes != 0)):
+        limits = [
+            cute.arch.shuffle_sync(limit, ptx.fresh("laneid") & ~1 | h) - first for h in HALVES
+        ]
+        masks.hide_columns(scores, limits, holes >> (first // PIECE), NAN)
+
+
+def largest(scores: cute.Tensor, first: int) -> list[Float32]:
+    """This thread's share of each half's maximum over 64 columns from `first` on."""
+    columns = slice(first // 4, first // 4 + 16)
+    return [softmax.largest(fragments.row_values(scores, half)[columns]) for half in HALVES]
+
+
+def _rank(p: Any, ranking: Ranking, scores: list[Float32], block: Int32, seen: Boolean) -> Int32:
+    odd = cute.arch.lane_idx() & 1 != 0
+    other = cute.arch.shuffle_sync_bfly(ptx.select(odd, scores[0], scores[1]), 1)
+    score = cute.arch.fmax(ptx.select(odd, scores[1], scores[0]), other)
+    score = cute.arch.fmax(score, cute.arch.shuffle_sync_bfly(score, 2))
+    bits = score.bitcast(Int32)
+    rank = ptx.select(score == score, ptx.select(bits < 0, EMPTY - bits, bits), UNSCORED)
+    local = (block <= ranking.own_block) & (block > ranking.own_block - p.local_blocks)
+    rank = ptx.select(local | (block < p.initial_blocks), FORCED, rank)
+    new = (rank < ranking.cutoff_rank) | (rank == ranking.cutoff_rank) & (
+        block > ranking.cutoff_block
+    )
+    return ptx.select(seen & new, rank, EMPTY)
+
+
+def _shift_in(ranking: Ranking, rank: Int32, block: Int32, size: int) -> None:
+    ranks, blocks, second = ranking.ranks, ranking.blocks, cute.arch.lane_idx() & 2 != 0
+    above = [ptx.select(second, cute.arch.shuffle_sync_bfly(ranks[size - 1], 2), FORCED)]
+    above_blocks = [cute.arch.shuffle_sync_bfly(blocks[size - 1], 2)]
+    above += [ranks[i] for i in range(size - 1)]
+    above_blocks += [blocks[i] for i in range(size - 1)]
+    for i in range(size):
+        blocks[i] = ptx.select(
+            rank > above[i], above_blocks[i], ptx.select(rank > ranks[i], block, blocks[i])
+        )
+        ranks[i] = cutlass.max(ranks[i], cutlass.min(rank, above[i]))
+
+
+@cute.jit
+def _insert(ranking: Ranking, rank: Int32, block: Int32, size: cutlass.Constexpr) -> None:
+    if cute.arch.vote_any_sync(rank > ranking.ranks[size - 1]):
+        _shift_in(ranking, rank, block, size)
+
+
+@cute.jit
+def offer_step(
+    p: Any, ranking: Ranking, maxima: list[list[Float32]], step: Int32, limit: Int32, holes: Int32
+) -> None:
+    """Offer one block of 128 keys or two of 64, given `largest` of the step's two halves."""
+    whole = p.block_shift == 7
+    for part in cutlass.range(8 - p.block_shift, unroll=1):
+        first, second = [
+            [ptx.select(taken, maximum, NAN) for maximum in maxima[i]]
+            for i, taken in enumerate((part == 0, whole | (part == 1)))
+        ]
+        scores = [cute.arch.fmax(first[half], second[half]) for half in HALVES]
+        pieces = ~holes & ptx.select(whole, 0xFF, Int32(15) << 4 * part)
+        seen = (pieces != 0) & (PIECE * Int32(cute.arch.bfind(pieces & -pieces)) < limit)
+        block = (step << (7 - p.block_shift)) + part
+        rank = _rank(p, ranking, scores, block, seen)
+        if p.capacity == NARROW:
+            _insert(ranking, rank, block, NARROW // 2)
+        else:
+            _insert(ranking, rank, block, WIDE // 2)
+
+
+def write_candidates(p: Any, ranking: Ranking, first_row: Int32, tile_rows: int) -> None:
+    (index, split), size = this_job(p), p.capacity >> 1
+    first = ((index * tile_rows + _my_row(first_row)) * p.splits + split) * p.capacity
+    address = ptx.address_of(p.candidates, 2 * (first + (ptx.fresh("laneid") >> 1 & 1) * size))
+    for i in range(0, WIDE // 2, 2):
+        words = [ranking.ranks[i], ranking.blocks[i], ranking.ranks[i + 1], ranking.blocks[i + 1]]
+        ptx.store_if(i < size, address + 8 * i, words)

@@ -1,1 +1,0 @@
-"""Blackwell kernels: TMA, tcgen05 and tensor memory."""

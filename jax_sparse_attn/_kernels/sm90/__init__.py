@@ -1,1 +1,0 @@
-"""Hopper kernels: TMA and wgmma."""

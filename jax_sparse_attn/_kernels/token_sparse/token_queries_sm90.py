@@ -1,0 +1,86 @@
+"""The second backward kernel: dQ = dS @ KV. The grid is persistent.
+
+Two or three warpgroups share the channels, and read dS from the workspace straight into registers,
+a chunk ahead. The last warpgroup gathers (producer.py).
+"""
+
+import cutlass
+from cutlass import Int32, Int64, cute
+from cutlass.memory import SmemAllocator
+
+from ..hardware import cta, fragments, ptx, wgmma
+from ..hardware.pipeline import make_ring
+from ..hardware.swizzle import transposed
+from ..variant import Variant
+from . import producer, token_softmax
+from .params import CHUNK, MATRIX_BYTES, SLOPE_BYTES, Tokens
+from .producer import Feed, TokenKernel
+
+SLOTS = 6
+PREFETCH = 4 * CHUNK  # entries ahead, into L2
+REGISTERS = {2: (216, 72), 3: (152, 56)}  # by crews: for each, and for the gather
+
+
+class Kernel(TokenKernel):
+    def __init__(self, variant: Variant) -> None:
+        super().__init__(variant)
+        self.crews = 3 if self.head_dim % 192 == 0 else 2
+        self.threads, size = 128 * (self.crews + 1), SLOTS * self.slot_bytes
+
+        @cute.struct
+        class Storage:
+            tiles: cute.struct.Align[cute.struct.MemRange[cutlass.Uint8, size], 1024]
+            words: cute.struct.MemRange[Int64, SLOTS]
+            barriers: cute.struct.MemRange[Int64, 2 * SLOTS]
+
+        self.storage, self.shared_bytes = Storage, ptx.struct_bytes(Storage)
+
+    @cute.jit
+    def run(self, p: Tokens) -> None:
+        warp = cta.warp_number()
+        storage = SmemAllocator().allocate(self.storage)
+        ring = make_ring(storage.barriers.data_ptr(), SLOTS)
+        feed = Feed(ring, storage.tiles.data_ptr().toint(), storage.words.data_ptr().toint())
+        if cute.arch.thread_idx()[0] == 0:
+            ring.initialize(4 * self.crews, producer.GATHERERS)
+        cta.publish_barriers()
+
+        if warp < 4 * self.crews:
+            cute.arch.setmaxregister_increase(REGISTERS[self.crews][0])
+            self.add(p, feed, warp)
+        else:
+            cute.arch.setmaxregister_decrease(REGISTERS[self.crews][1])
+            turn, (first, end, stride) = Int32(0), producer.job_range(p)
+            for index in cutlass.range(first, end, stride, unroll=1):
+                turn = self.gather_chunks(p, feed, turn, producer.locate_job(p, index))
+            cute.arch.cp_async_wait_group(0)
+
+    def read_slopes(self, p: Tokens, job: Int32, entry: Int32, warp: Int32) -> list[list[Int32]]:
+        source = producer.slopes_address(p, job, entry) + (warp & 3) * MATRIX_BYTES
+        for i in range(2):
+            later = source + (PREFETCH // 16 + i) * SLOPE_BYTES
+            ptx.prefetch_if((warp < 4) & (entry >= 0) & (entry + PREFETCH < p.padded_top_k), later)
+        return [ptx.load_words_if(entry >= 0, source + i * SLOPE_BYTES) for i in range(2)]
+
+    @cute.jit
+    def add(self, p: Tokens, feed: Feed, warp: Int32) -> None:
+        channels = self.head_dim // self.crews
+        turn, (first, end, stride) = Int32(0), producer.job_range(p)
+        for index in cutlass.range(first, end, stride, unroll=1):
+            sums, entry = fragments.zeros(channels), Int32(0)
+            stored = self.read_slopes(p, index, entry, warp)
+            while entry >= 0:
+                slopes = [word for matrix in stored for word in producer.transpose(matrix)]
+                feed.ring.wait_full(turn)
+                ptx.fence_async_proxy()
+                entry = feed.read_words(turn)[1]
+                stored = self.read_slopes(p, index, entry, warp)
+                keys = self.chunk(feed, turn, (warp >> 2) * channels, channels)
+                wgmma.start(sums, slopes, transposed(keys), accumulate=True)
+                wgmma.wait()
+                feed.ring.release(turn)
+                turn += 1
+            job = producer.locate_job(p, index)
+            factors = [ptx.load_factor(p.row_factors, job.batch(p))] * 2
+            target = p.d_query + 2 * (warp >> 2) * channels, self.head_dim
+            token_softmax.store_channels(p, job, 16 * (warp & 3), sums, factors, target, self.dtype)

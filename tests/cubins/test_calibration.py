@@ -1,0 +1,71 @@
+"""The emulator gives exact products for another compiler's SM100 code, unless it misreads PTX."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jax_sparse_attn._cuda.runtime.installed import Kernel
+from jax_sparse_attn._cuda.runtime.program import Program
+from jax_sparse_attn._kernels.params import make_signature
+from jax_sparse_attn._kernels.variant import Variant
+from support import built, emulator
+from support.backends import EMULATED
+from support.emulator import MODEL, Schedule
+from support.emulator.witness import Product, compile_product
+
+PRODUCTS = {
+    "M64": Product(64, 32, 128, 32),
+    "M64 at lane 16": Product(64, 256, 64, 128, b_mn_major=True),
+    "M64 at lane 16, N256": Product(64, 512, 64, 256, b_mn_major=True),
+    "M128": Product(128, 128, 128, 128),
+    "A in tensor memory": Product(128, 128, 128, 128, store_shape="16x128b", b_mn_major=True),
+    "both MN-major": Product(128, 128, 128, 128, "32x32b", a_mn_major=True, b_mn_major=True),
+}
+# For a product that must then go wrong: the model's text, and another reading of the manual.
+MISREADINGS = {
+    "M64 at lane 16": ("quarter * (m / 4) + tile + group;", "4 * group + quarter + tile;"),
+    "A in tensor memory": ("k / 2 + i / 2 * 4][at + i % 2 * 8]", "k + i / 2][at + i % 2 * 8]"),
+    "both MN-major": ("a_mn_major = bits(c.idesc, 15, 1)", "a_mn_major = false"),
+}
+SIGNATURE = make_signature("Product", dict.fromkeys(("a", "b", "d", "scratch", "trace"), "address"))
+
+
+def wrong_elements(case, schedule, model=MODEL):
+    """Small integers make the product exact."""
+    EMULATED[0].activate()  # skips if it must
+    (ptx, shared_bytes), rng = compile_product(case), np.random.default_rng(0)
+    a, b = (rng.integers(-8, 9, shape) for shape in ((case.M, case.K), (case.K, case.N)))
+    manifest = dict(symbol="product", threads=128, shared_bytes=shared_bytes, blocks_per_sm=0)
+    kernel = Kernel(Variant("product", SIGNATURE, "", "sm_100f"), manifest, None)
+    operands = {"a": jnp.asarray(a, jnp.bfloat16), "b": jnp.asarray(b, jnp.bfloat16)}
+    program = Program(operands, {"d": jax.ShapeDtypeStruct((case.M, case.N), jnp.float32)})
+    values = program.places | {"scratch": None, "trace": None}
+    emulator.launch_stand_in(program, kernel, 1, values, ptx, schedule, model)
+    return (np.asarray(program.call()["d"]) != a @ b).sum()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("reorder", [False, True])
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_products_are_exact(name, reorder):
+    assert wrong_elements(PRODUCTS[name], Schedule(timeout_ms=8000, reorder=reorder)) == 0
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", MISREADINGS)
+def test_a_misreading_fails(name):
+    assert wrong_elements(PRODUCTS[name], Schedule(), MODEL.replace(*MISREADINGS[name])) > 1000
+
+
+@pytest.mark.parametrize("name", MISREADINGS)
+def test_each_misreading_changes_the_model(name):
+    assert MODEL.count(MISREADINGS[name][0]) == 1
+
+
+@pytest.mark.skipif(not (built.tool("nvcc") and built.tool("ptxas")), reason="needs nvcc and ptxas")
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_translations_assemble(name):
+    ptx, _ = compile_product(PRODUCTS[name])
+    assert f"tcgen05.ld.sync.aligned.{PRODUCTS[name].load_shape}" in ptx
+    assert emulator.assemble(ptx).startswith(b"\x7fELF")

@@ -1,0 +1,113 @@
+"""The built cubins, the build's cache keys, and what happens to a damaged installation."""
+
+import re
+import shutil
+import subprocess
+from pathlib import Path
+from unittest import mock
+
+import pytest
+
+from jax_sparse_attn._cuda.runtime import installed
+from jax_sparse_attn._kernels import build
+from jax_sparse_attn._kernels.catalog import CATALOG, matching
+from jax_sparse_attn._kernels.variant import OLDEST_DRIVERS, SM90
+from support import built
+from support.lowering import attention_text
+
+# For each kernel with matrix products: how many its sm90 variants commit.
+PRODUCTS = {
+    **{"attend_tiles": 2, "attend_strays": 2, "attend_backward": 5, "attend_tokens": 4},
+    **{"score_blocks": 1, "index_loss": 1, "token_slopes": 2, "token_queries": 1, "token_keys": 1},
+}
+WITH_TMA = ("attend_tiles", "attend_strays", "attend_backward", "score_blocks")
+TENSOR_CORES = {"sm100": ("UTCHMMA", "LDTM", "STTM"), "sm90": ("HGMMA",), "portable": ("HMMA",)}
+ATTENTION = [variant for variant in CATALOG if variant.source_family]
+
+
+def test_every_variant_is_installed_and_none_spills():
+    assert installed.PROBLEMS == {}
+    assert len({variant.name for variant in CATALOG}) == len(installed.KERNELS) == len(CATALOG)
+    assert [v.name for v, k in installed.KERNELS.items() if k.manifest["spill_bytes"]] == []
+
+
+@pytest.mark.parametrize("variant", ATTENTION, ids=lambda variant: variant.name)
+def test_attention_uses_its_tensor_cores(variant):
+    sass, family = built.sass(variant), variant.family.name
+    assert [name for name in TENSOR_CORES[family] if name not in sass] == []
+    assert ("UTMALDG" in sass) == (variant.family.has_tma and variant.kernel in WITH_TMA)
+    if variant.cache == "nvfp4":  # whole lines would hold the next head too, and double the reads
+        assert "BYPASS.LTC128B" not in sass or variant.kernel == "attend_strays"  # its queries
+    limit = (99 if family == "portable" else 227) * 1024
+    assert installed.KERNELS[variant].manifest["shared_bytes"] <= limit
+    # Short of registers, ptxas silently waits after every wgmma instead of once for each product.
+    assert len(re.findall(r"HGMMA.*gsb0", sass)) == (
+        PRODUCTS[variant.kernel] if family == "sm90" else 0
+    )
+
+
+@pytest.mark.parametrize(
+    "variant", matching("sm_90a/(?!plan_rounds|attend_backward|index_loss)"), ids=lambda v: v.name
+)
+def test_the_grid_is_not_compiled_in(variant):
+    """A kernel that never asks which block it is has had its grid folded away."""
+    assert "%ctaid.x" in built.ptx(variant)
+
+
+def test_filters():
+    assert matching("") == list(CATALOG)
+    assert matching("none") == matching("for:sm_75") == []
+    assert {variant.kernel for variant in matching("combine.*float16")} == {"combine"}
+    assert {variant.arch for variant in matching("for:sm_90")} == {"sm_90a"}
+    assert {variant.arch for variant in matching("for:sm_103")} == {"sm_100f"}
+
+
+def test_only_kernels_that_import_a_changed_file_are_recompiled(tmp_path, monkeypatch):
+    sources = shutil.copytree(Path(build.__file__).parent, tmp_path / "kernels")
+    monkeypatch.setattr(build, "_HERE", sources)
+    monkeypatch.setattr(build.importlib.metadata, "version", lambda _: "4.9.0")
+
+    def changed_by(name):
+        before = [build.cache_key(variant) for variant in CATALOG]
+        assert len(set(before)) == len(CATALOG)
+        with (sources / name).open("a") as file:
+            file.write("# changed\n")
+        return {v for v, key in zip(CATALOG, before, strict=True) if build.cache_key(v) != key}
+
+    assert changed_by("hardware/wgmma.py") == {v for v in CATALOG if v.source_family == SM90}
+    assert changed_by("prefill/plan_rounds.py") == set(matching("plan_rounds"))
+    assert changed_by("hardware/ptx.py") == set(CATALOG)
+    assert changed_by("params.py") == set(CATALOG)
+    assert changed_by("catalog.py") == set()
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda cubin: cubin.unlink(), "missing or damaged .* reinstall"),
+        (lambda cubin: cubin.write_bytes(cubin.read_bytes()[:-1]), "missing or damaged"),
+        (lambda cubin: (cubin.parents[1] / "manifest.json").write_text("{}"), "left out"),
+        (
+            lambda cubin: (cubin.parents[1] / "manifest.json").write_text("{"),
+            "no readable manifest",
+        ),
+    ],
+)
+def test_a_damaged_installation_is_named(tmp_path, monkeypatch, damage, message):
+    [variant] = matching("sm_90a/plan_rounds")
+    copy = shutil.copytree(installed.KERNELS[variant].path.parents[1], tmp_path / "cubins")
+    damage(copy / f"{variant.name}.cubin")
+    kernels, problems = installed.register(mock.Mock(), copy)
+    monkeypatch.setattr(installed, "KERNELS", kernels)
+    monkeypatch.setattr(installed, "PROBLEMS", problems)
+    with pytest.raises(ValueError, match=message):
+        attention_text()
+
+
+@pytest.mark.parametrize("variant", matching("plan_rounds"), ids=lambda variant: variant.arch)
+def test_the_manual_names_the_oldest_driver_for_each_target(variant):
+    """Those hold only for cubins from a CUDA 12 assembler, whichever the DSL has chosen."""
+    command = built.tool("cuobjdump"), "-elf", installed.KERNELS[variant].path
+    assert re.search(r"toolkit=12\.?9\b", subprocess.check_output(command, text=True))
+    manual = (built.ROOT / "docs/kernels.md").read_text()
+    assert re.search(rf"`{variant.arch}`.*\| {OLDEST_DRIVERS[variant.arch][1]} ", manual)

@@ -1,0 +1,142 @@
+"""The indexer's loss and its gradients against NumPy in float64."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jax_sparse_attn as jsa
+from jax_sparse_attn._kernels.catalog import matching
+from support import oracle
+from support.backends import every_native
+from support.cases import LAYOUTS, make_case
+from support.comparisons import assert_close, assert_close_gradients
+from support.loss_oracle import check_loss, index_arrays
+from support.lowering import abstract_operands, cuda_text, on_gpu
+
+
+@every_native
+@pytest.mark.parametrize(
+    "variant",
+    [
+        pytest.param(
+            v,
+            id=v.name[23:],
+            marks=[pytest.mark.full] * (i.bit_count() % 2 == 1 or i in (3, 5, 10)),
+        )
+        for i, v in enumerate(matching("index_loss.sm90"))
+    ],
+)
+def test_catalog(backend, variant):
+    sizes = {"head_dim": variant.head_dim, "block_size": variant.block_size, "queries": 129}
+    case = make_case(dtype=jnp.dtype(variant.dtype), keys=641, group=16, is_causal=True, **sizes)
+    check_loss(backend, case, variant.index_dim)
+
+
+@every_native
+@pytest.mark.parametrize(
+    "layout", ["padded causal", "positions", "packed", "more queries than keys"]
+)
+def test_layouts(backend, layout):
+    check_loss(backend, make_case(**LAYOUTS[layout]))
+
+
+@every_native
+@pytest.mark.parametrize(("group", "temperature"), [(1, 0.5), (7, 3.0)])
+def test_groups_temperatures_and_small_workspaces(backend, group, temperature):
+    case = make_case(group=group, batch=2, head_dim=128)
+    check_loss(backend, case, 128, temperature=temperature, config={"max_workspace_bytes": 60_000})
+
+
+@every_native
+def test_a_residual_replaces_the_teachers_pass(backend):
+    case = make_case(is_causal=True)
+    check_loss(backend, case, residual=np.float32(oracle.attention(case)[1]))
+
+
+@every_native
+@pytest.mark.parametrize("blocks", [64, 4])
+def test_dense_warm_up(backend, monkeypatch, blocks):
+    monkeypatch.setattr("jax_sparse_attn._api.indexer_loss.DENSE_RANGE", blocks)
+    jax.clear_caches()
+    check_loss(
+        backend,
+        make_case(indices=np.arange(15), block_size=64, **LAYOUTS["padded causal"]),
+        dense=True,
+    )
+
+
+@every_native
+@pytest.mark.parametrize("zero", ["queries", "keys", "top_k"])
+def test_zero_sizes(backend, zero):
+    check_loss(backend, make_case(**{zero: 0}, filler=None))
+
+
+def test_only_the_indexer_gets_gradients_under_vmap_and_checkpoint(options):
+    case = make_case(filler=None)
+    index_query, index_key = index_arrays(case)
+
+    def total(*floats):
+        return jsa.indexer_loss(*floats, case.indices, **options).sum()
+
+    queries, gradient = np.stack([index_query, -index_query]), jax.jit(jax.grad(total, range(4)))
+    mapped = jax.vmap(jax.grad(jax.checkpoint(total), range(4)), (None, None, 0, None))
+    got = jax.jit(mapped)(case.query, case.key, queries, index_key)
+    assert not any(x.any() for x in got[:2])
+    for i, query in enumerate(queries):
+        assert_close_gradients(
+            [x[i] for x in got[2:]], gradient(case.query, case.key, query, index_key)[2:]
+        )
+
+
+def test_the_reference_has_second_derivatives():
+    case = make_case(dtype=np.float32, filler=None)
+    query, key = index_arrays(case)
+
+    def total(query):
+        return jsa.indexer_loss(
+            *case.arrays[:2], query, key, case.indices, implementation="reference"
+        ).sum()
+
+    gradient, direction = jax.jit(jax.grad(total)), np.cos(query)
+    up, down = (gradient(query + step * direction) for step in (1e-2, -1e-2))
+    assert_close(jax.jvp(gradient, (query,), (direction,))[1], (up - down) / 2e-2, 2e-3)
+
+
+def dense_step(tokens, **options):
+    query, key, *_ = abstract_operands(queries=tokens, keys=tokens, group=2, head_dim=64)
+    index = key, key.update(shape=(1, tokens, 1, 64))
+    loss = on_gpu(jsa.indexer_loss, block_indices=None, is_causal=True, **options)
+    return jax.value_and_grad(lambda *floats: loss(*floats).sum(), (2, 3)), (query, key, *index)
+
+
+def test_dense_memory_grows_linearly():
+    def scratch_bytes(tokens):
+        step, operands = dense_step(tokens, implementation=None)
+        with jax.default_device(jax.devices("cpu")[0]):
+            return jax.jit(step).lower(*operands).compile().memory_analysis().temp_size_in_bytes
+
+    assert scratch_bytes(2**20) <= 4.1 * scratch_bytes(2**18)
+
+
+def test_deterministic_gradients_are_refused():
+    step, operands = dense_step(300, config={"deterministic_backward": True})
+    with pytest.raises(ValueError, match="cannot honour deterministic_backward"):
+        cuda_text(step, *operands)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"temperature": 0}, "temperature must be positive"),
+        ({"temperature": 2, "residual": np.ones((1, 9, 4))}, "residual needs a temperature of 1"),
+        ({"residual": np.ones((1, 9, 2))}, "residual must have shape"),
+        ({"index_query": np.ones((1, 9, 4, 8))}, "index_query must have shape .*K=2"),
+        ({"index_key": np.ones((1, 9, 2, 8))}, "index_key must have shape .*K=1"),
+    ],
+)
+def test_bad_arguments(changes, message):
+    heads = {"query": 4, "key": 2, "index_query": 2, "index_key": 1}
+    good = {name: np.ones((1, 9, count, 8)) for name, count in heads.items()}
+    with pytest.raises(ValueError, match=message):
+        jsa.indexer_loss(**good | changes, block_indices=None)

@@ -1,0 +1,198 @@
+"""Token-sparse attention and its gradients, on every implementation that has them."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jax_sparse_attn as jsa
+from jax_sparse_attn._cuda.token_sparse import _sorted_lists
+from jax_sparse_attn._kernels.catalog import matching
+from jax_sparse_attn._kernels.variant import PORTABLE, SM90
+from support.backends import BACKENDS, EMULATED
+from support.cases import random_on_device
+from support.comparisons import assert_close_gradients
+from support.lowering import cuda_text, on_gpu
+from support.oracle import assert_bit_equal
+from support.poison import poisoned_results
+from support.token_oracle import assert_right_tokens, check_tokens, make_cotangents, make_token_case
+
+SERVED = [backend for backend in BACKENDS if backend.family != PORTABLE]
+every = pytest.mark.parametrize("backend", [b.as_param() for b in SERVED], indirect=True)
+hopper = pytest.mark.parametrize(
+    "backend", [b.as_param() for b in SERVED if b.family == SM90], indirect=True
+)
+SINKS = np.resize(np.float32([-np.inf, 100, np.inf, 0, 3, -3, 8, 1]), 64)
+# Live entries at these places only: gaps within and past the search's reach, at every alignment.
+PLACES = [[], [0], [699], [31, 64], [32, 223, 224, 672], [95, 96, 400], [63, 192, 321], [500, 533]]
+SPARSE_LISTS = np.array(
+    [[[1 + i % 299 if i in live else (-1, 2**30)[i % 2] for i in range(700)]] for live in PLACES]
+)
+CASES = {
+    **{f"{heads} heads": {"heads": heads} for heads in (8, 16, 32, 100, 128)},
+    **{f"top {top_k}": {"top_k": top_k, "queries": 3, "heads": 8} for top_k in (1, 3, 192, 2049)},
+    "lengths": {"lengths": True, "batch": 3, "queries": 7},
+    "split lengths": {"lengths": True, "top_k": 600, "queries": 9, "sinks": SINKS},
+    "sinks": {"sinks": SINKS, "queries": 12},
+    "masked first chunks": {"indices": [-1] * 128 + [5, 7, 5, 299]},
+    "dead chunks": {"indices": SPARSE_LISTS, "queries": len(SPARSE_LISTS), "heads": 8},
+    "dead chunks, lengths": {
+        "indices": SPARSE_LISTS,
+        "queries": len(SPARSE_LISTS),
+        "lengths": True,
+    },
+    "dead chunks, no splits": {
+        "indices": np.tile(SPARSE_LISTS, (20, 1, 1)),
+        "queries": 160,
+        "heads": 2,
+    },
+    "dead chunks, sorted": {"indices": SPARSE_LISTS, "queries": len(SPARSE_LISTS), "keys": 20_000},
+    "empty lists": {"indices": [-1] * 300},
+    "more jobs than blocks": {"queries": 300, "heads": 8, "top_k": 40, "lengths": True},
+    "sorted for dKV": {"keys": 20_000, "top_k": 330, "queries": 14, "heads": 8, "lengths": True},
+    "negative scale": {"scale": -0.05},
+    "no scale": {"scale": 0.0},
+    **{f"no {name}": {name: 0} for name in ("batch", "queries", "keys", "top_k")},
+}
+
+
+@every
+@pytest.mark.parametrize("variant", matching("attend_tokens.sm90"), ids=lambda v: v.name[26:])
+def test_catalog(backend, variant):
+    sizes = {"dtype": jnp.dtype(variant.dtype), "head_dim": variant.head_dim}
+    check_tokens(backend, make_token_case(heads=128, top_k=225, **sizes))
+
+
+@every
+@pytest.mark.parametrize("name", CASES)
+def test_cases(backend, name):
+    check_tokens(backend, make_token_case(**CASES[name]))
+
+
+@every
+def test_logits_that_keep_growing(backend):
+    case = make_token_case(indices=np.arange(224), filler=0)
+    case.query[..., 575] = 24
+    case.key_value[0, :224, 0, 575] = np.repeat([-90, -88, -60, -56, 0, 3, 7], 32)
+    options = backend.options()
+    assert_right_tokens(case, case.attend(*case.floats, **options))
+
+
+@hopper
+def test_small_and_dirty_workspaces(backend):
+    with poisoned_results():
+        check_tokens(
+            backend, make_token_case(queries=11, lengths=True), max_workspace_bytes=110_000
+        )
+
+
+@hopper
+def test_repeats_and_unused_memory_change_no_bit(backend):
+    cases = [make_token_case(queries=200, keys=9000, lengths=True, filler=x) for x in (0, np.nan)]
+    first = cases[0].attend(*cases[0].floats, **backend.options())
+    attend = jax.jit(lambda *xs: cases[1].attend(*xs, **backend.options()))
+    floats = jax.device_put(cases[1].floats)
+    for _ in range(200):
+        assert all((a == b).all() for a, b in zip(attend(*floats), first, strict=True))
+
+
+@pytest.mark.gpu
+def test_schedules_give_the_same_bits():
+    case, results = make_token_case(queries=30, top_k=130, lengths=True), []
+    for backend in EMULATED:
+        with backend.activate():
+            results.append(case.attend(*case.floats, **backend.options()))
+    for other in results[1:]:
+        assert_bit_equal(other, results[0])
+
+
+@hopper
+@pytest.mark.parametrize(
+    ("queries", "heads"), [(70_000, 8), pytest.param(30_000, 128, marks=pytest.mark.large)]
+)
+def test_large_grids_and_offsets(backend, queries, heads):
+    """Only the last queries have a cotangent, so a small call gives the same gradients."""
+    small = make_token_case(heads=heads, top_k=40, filler=0)
+    query = random_on_device(0, (queries, heads, 576))[None]
+    small = dataclasses.replace(small, query=np.asarray(query[:, -5:]))
+    large = dataclasses.replace(small, indices=np.tile(small.indices, (1, queries // 5, 1, 1)))
+    cotangents = make_cotangents(small)
+
+    @jax.jit
+    def last(*floats):
+        results, pull_back = jax.vjp(
+            lambda *xs: [r[:, -5:] for r in large.attend(*xs, **backend.options())], *floats
+        )
+        d_query, d_key_value = pull_back([*cotangents, cotangents[1]])
+        return results, (d_query[:, -5:], d_key_value)
+
+    assert_right_tokens(small, *last(query, small.key_value))
+
+
+@pytest.mark.parametrize(
+    "backend", [b.as_param() for b in SERVED if b.family in (None, SM90)], indirect=True
+)
+def test_vmap_of_grad_with_shared_keys(backend):
+    case = make_token_case(batch=2, heads=8, filler=0)
+    options = backend.options() if backend.family else {}
+
+    def total(*floats):
+        return jnp.sin(case.attend(*floats, **options)[0].astype("f4")).sum()
+
+    queries, gradient = np.stack([case.query, -case.query]), jax.grad(jax.checkpoint(total), (0, 1))
+    with jax.default_device(jax.devices(None if backend.family else "cpu")[0]):
+        got = jax.vmap(gradient, (0, None))(queries, case.key_value)
+        for i, query in enumerate(queries):
+            assert_close_gradients([x[i] for x in got], gradient(query, case.key_value))
+
+
+def test_sorting_keeps_the_tokens_that_count():
+    case = make_token_case(batch=2, queries=20, heads=1, lengths=True)
+    lengths = np.int32(case.options["top_k_lengths"]).clip(0, 70)
+    lists = np.asarray(_sorted_lists({"token_indices": case.indices, "top_k_lengths": lengths}))
+    for (_, got), (_, want) in zip(
+        dataclasses.replace(case, indices=lists).lists(), case.lists(), strict=True
+    ):
+        np.testing.assert_array_equal(got, np.sort(want))
+
+
+@pytest.mark.parametrize(("keys", "sorts"), [(17_000, False), (18_000, True), (2**24, True)])
+def test_gradients_sort_lists_only_where_l2_needs_it(keys, sorts):
+    attend, lists = on_gpu(jsa.token_sparse_attention), np.zeros((5, 1, 512), np.int32)
+    floats = [jax.ShapeDtypeStruct(x, jnp.bfloat16) for x in ((5, 8, 576), (keys, 1, 576))]
+    text = cuda_text(jax.grad(lambda *floats: attend(*floats, lists).sum()), *floats)
+    assert ("stablehlo.sort" in text) == sorts
+
+
+def test_which_results_are_returned():
+    query, key_value = np.zeros((3, 4, 8), "f4"), np.ones((9, 2, 8), "f4")
+    arrays = query, key_value, np.tile([0, 0, 1, 9], (3, 2, 1))
+    assert jsa.token_sparse_attention(*arrays, value_dim=6).shape == (3, 4, 6)
+    _, lse = jsa.token_sparse_attention(*arrays, value_dim=6, return_residual=True)
+    _, largest = jsa.token_sparse_attention(*arrays, value_dim=6, return_max_logits=True)
+    np.testing.assert_allclose(
+        [lse, largest], np.log([3, 1])[:, None, None] * np.ones((3, 4)), atol=1e-6
+    )
+    with pytest.raises(ValueError, match="value_dim must be at most H, which is 8, got 512"):
+        jsa.token_sparse_attention(*arrays)
+    with pytest.raises(ValueError, match=r"top_k_lengths must have shape \[T=3\]"):
+        jsa.token_sparse_attention(*arrays, value_dim=8, top_k_lengths=[1])
+
+
+@pytest.mark.parametrize(
+    ("sizes", "options", "message"),
+    [
+        ({"head_dim": 640}, {}, "head_dim 576 or 512, got 640"),
+        ({"heads": 256}, {}, "at most 128 query heads, got 256"),
+        ({}, {"value_dim": 256}, "value_dim 512 and one key-value head, got 256 and 1"),
+        ({}, {"arch": "sm_80"}, "token_sparse_attention with .* sm90 kernels .* no portable ones"),
+        ({}, {"arch": "sm_100"}, "the gradient of token_sparse_attention .* but no sm100 ones"),
+        ({}, {"config": {"deterministic_backward": True}}, "cannot honour deterministic_backward"),
+    ],
+)
+def test_the_kernels_name_what_they_lack(sizes, options, message):
+    case, attend = make_token_case(**sizes), on_gpu(jsa.token_sparse_attention, **options)
+    with pytest.raises(ValueError, match=message):
+        cuda_text(jax.grad(lambda *floats: attend(*floats, case.indices).sum()), *case.floats)

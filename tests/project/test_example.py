@@ -1,0 +1,57 @@
+"""The model in examples/ learns, and serves the logits that it was trained to give."""
+
+import itertools
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+import generate
+import train
+from jax_sparse_attn._cuda.runtime.target import local_arch
+from model import Model, Sizes
+from support.backends import every_native
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:flax|optax")
+
+
+def test_the_indexer_learns_to_find_the_block():
+    model, plan = train.setting(tiny=True, implementation="reference")
+    curve = list(train.train(model, **plan))
+    before, after = (train.Progress(*np.mean(part, 0)) for part in (curve[:5], curve[-10:]))
+    assert before.accuracy < 0.3
+    assert before.recall < 0.4
+    assert after.accuracy > 0.85
+    assert after.recall > 0.75
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not local_arch(), reason="needs a GPU")
+def test_the_kernels_follow_the_references_loss_curve():
+    curves = []
+    for implementation, steps in (("cuda", None), ("reference", 60)):
+        model, plan = train.setting(tiny=False, implementation=implementation)
+        curves.append(
+            np.array(list(itertools.islice(train.train(model, **plan | {"batch": 32}), steps)))
+        )
+    ours, reference = (curve[:60, :2].reshape(-1, 10, 2).mean(1) for curve in curves)
+    np.testing.assert_allclose(ours, reference, rtol=0.1, atol=0.02)
+    assert curves[0][-10:, 2:].mean() > 0.75
+
+
+@every_native
+def test_generation_reproduces_a_full_prefill(backend, monkeypatch):
+    monkeypatch.setenv("JAX_SPARSE_ATTN_PORTABLE", str(int(backend.name == "portable")))
+    implementation, dtype = ("cuda", jnp.float16) if backend.family else ("reference", jnp.float32)
+    sizes = Sizes(50, heads=4, kv_heads=2, dtype=dtype, implementation=implementation)
+    model = Model(sizes, nnx.Rngs(0))
+    prompts = jnp.asarray(np.random.default_rng(0).integers(0, 50, (2, 250)))
+    generate.extend.clear_cache()
+    logits = jnp.stack(list(generate.generate(model, prompts, steps=10)), 1)
+    assert generate.extend._cache_size() == 2  # the prompt, and a step
+    whole = jnp.concatenate([prompts, logits.argmax(-1)[:, :-1]], 1)
+    want = nnx.jit(lambda model: model(whole)[0][:, -10:])(model)
+    np.testing.assert_allclose(
+        logits, want, atol=100 * float(jnp.finfo(dtype).eps) + 5e-3 * bool(local_arch())
+    )

@@ -1,0 +1,89 @@
+"""Lower for a GPU that is not there."""
+
+import functools
+
+import jax
+
+import jax_sparse_attn as jsa
+from jax_sparse_attn._kernels.variant import PORTABLE, capability
+
+
+def abstract_operands(
+    *,
+    batch=1,
+    queries=300,
+    keys=5000,
+    kv_heads=2,
+    group=16,
+    head_dim=128,
+    top_k=16,
+    dtype="bfloat16",
+):
+    key = jax.ShapeDtypeStruct((batch, keys, kv_heads, head_dim), dtype)
+    query = jax.ShapeDtypeStruct((batch, queries, kv_heads * group, head_dim), dtype)
+    return query, key, key, jax.ShapeDtypeStruct((batch, queries, kv_heads, top_k), "int32")
+
+
+def on_gpu(function, arch="sm_90", implementation="cuda", config=None, **options):
+    config = jsa.Config(arch=arch, **config or {})
+    return functools.partial(function, implementation=implementation, config=config, **options)
+
+
+def cuda_text(function, *operands):
+    return jax.jit(function).trace(*operands).lower(lowering_platforms=("cuda",)).as_text()
+
+
+def attention_text(sizes=None, **options):
+    return cuda_text(
+        on_gpu(jsa.block_sparse_attention, **options), *abstract_operands(**sizes or {})
+    )
+
+
+def gradient_of(attend, floats=(0, 1, 2)):
+    return jax.grad(lambda *operands: attend(*operands).astype("float32").sum(), floats)
+
+
+def gradient_text(sizes=None, **options):
+    attend = on_gpu(jsa.block_sparse_attention, **options)
+    return cuda_text(gradient_of(attend), *abstract_operands(**sizes or {}))
+
+
+def call_that_uses(variant, implementation="cuda"):
+    """A function that needs a variant, and the shapes of its operands."""
+    kernel, size = variant.kernel, {"block_size": variant.block_size or 64}
+    config = {"portable": variant.family == PORTABLE}
+    config["deterministic_backward"] = kernel in ("attend_backward", "order_pairs")
+
+    def served(function, **options):
+        return on_gpu(function, f"sm_{capability(variant.arch)}", implementation, config, **options)
+
+    def stored(x):
+        return jsa.quantize(x, variant.cache, tensor_scale=1) if variant.cache else x
+
+    sizes = {"dtype": variant.dtype or "bfloat16", "head_dim": variant.head_dim or 64}
+    queries = 1 if kernel in ("attend_decode", "merge_splits") else 300
+    query, key, _, indices = abstract_operands(kv_heads=1, queries=queries, **sizes)
+    if kernel == "combine":
+        return served(jsa.combine), (query, query.update(shape=query.shape[:3]))
+    if kernel in ("score_blocks", "choose_blocks"):
+        select = served(jsa.select_blocks, top_k=4)
+        return lambda query, key: select(query, stored(key)), (query, key)
+    if dense := kernel == "round_gradients" and variant.dtype == "float32":
+        query, key, _, _ = abstract_operands(kv_heads=1, keys=500, head_dim=64)
+        indices = None
+    if kernel == "index_loss" or dense:
+        index = [x.update(shape=(*x.shape[:2], 1, variant.index_dim or 64)) for x in (query, key)]
+        loss = served(jsa.indexer_loss, **size)
+        step = jax.value_and_grad(lambda *operands: loss(*operands).sum(), (2, 3))
+        return step, (query, key, *index, indices)
+    if kernel == "attend_tokens":
+        return served(jsa.token_sparse_attention), (query, key, indices)
+    if kernel.startswith("token_"):
+        return gradient_of(served(jsa.token_sparse_attention), (0, 1)), (query, key, indices)
+    flat = served(jsa.block_sparse_attention, **size)
+
+    def attend(query, key, value, indices):
+        return flat(query, stored(key), stored(value), indices)
+
+    forward = kernel in ("attend_tiles", "attend_strays") or queries == 1
+    return attend if forward else gradient_of(attend), (query, key, key, indices)

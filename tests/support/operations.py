@@ -1,0 +1,215 @@
+"""One small hostile call of each operation, for the rules that hold for all of them.
+
+Each has two batch rows, and an even number of queries and heads, so that a mesh can split them.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jax_sparse_attn as jsa
+from jax_sparse_attn._kernels.variant import FAMILIES, SM90, SM100
+from support.cases import make_case
+from support.paging import paginate
+from support.token_oracle import make_token_case
+
+# As in _primitives/axes.py: "b" is the batch, "t" the queries and "h" heads that can be split.
+AXES = {
+    **dict.fromkeys(("query", "index_query", "block_indices"), "bth"),
+    **dict.fromkeys(("key", "value"), "b.h"),
+    **dict.fromkeys(("index_key", "key_value", "page_table"), "b"),
+    **dict.fromkeys(("query_seq_lengths", "key_value_seq_lengths"), "b"),
+    **dict.fromkeys(("packing", "token_indices", "top_k_lengths"), "bt"),
+    **dict.fromkeys(("outputs", "residuals"), ".bth"),
+    "sinks": "h",
+}
+POOL_AXES = {"key": "..h", "value": "..h", "index_key": ""}
+CACHES = ("key", "value", "index_key", "key_value")
+KEYS, PAGE_SIZE = 640, 32
+
+
+@functools.cache
+def _made(make, seed, filler):
+    with jax.default_device(jax.devices("cpu")[0]):
+        return make(seed, filler)
+
+
+@dataclasses.dataclass(frozen=True)
+class Operation:
+    name: str
+    function: Callable  # takes the arrays by name
+    make: Callable  # (seed, filler for what must not matter) -> the arrays by name
+    floats: tuple = ()  # the arrays that the kernels give gradients for
+    families: tuple = FAMILIES  # that have forward kernels
+    gradient_families: tuple = FAMILIES
+
+    def arrays(self, seed=0, filler=np.nan):
+        return jax.tree.map(np.array, _made(self.make, seed, filler))
+
+    def __call__(self, arrays, **options):
+        """Return a list of results, whose axes begin with "bth"."""
+        return jax.tree.leaves(self.function(**arrays, **options))
+
+    def with_gradients(self, arrays, **options):
+        """Return the results, and the gradients by name."""
+
+        def total(floats):
+            results = self(arrays | floats, **options)
+            finite = (jnp.where(jnp.isfinite(x), x, 0).astype(jnp.float32) for x in results[:2])
+            return sum(jnp.sin(x).sum() for x in finite), results
+
+        return jax.grad(total, has_aux=True)({name: arrays[name] for name in self.floats})[::-1]
+
+    def options(self, backend):
+        """Those that select an implementation. Skips the test if it lacks this operation."""
+        if backend.family and backend.family not in self.families:
+            pytest.skip(f"the {backend.family.name} family has no kernels for {self.name}")
+        return backend.options()
+
+    def step(self, backend=None, **options):
+        """A function of the arrays that gives the results, and any gradients that `backend` has."""
+        family = backend and backend.family
+        options |= self.options(backend) if backend else {}
+        if self.floats and (not family or family in self.gradient_families):
+            return functools.partial(self.with_gradients, **options)
+        return lambda arrays: (self(arrays, **options), {})
+
+
+def axes_of(arrays):
+    """For each leaf, in a tree like `arrays`. A tensor scale has none."""
+    table = AXES | POOL_AXES if "page_table" in arrays else AXES
+    return {
+        name: jax.tree.map(lambda x, name=name: table[name] if x.ndim else "", tree)
+        for name, tree in arrays.items()
+    }
+
+
+def sliced(arrays, letter, part):
+    """With only a part of the batch or of the queries."""
+
+    def cut(x, axes):
+        return x[(slice(None),) * axes.index(letter) + (part,)] if letter in axes else x
+
+    return jax.tree.map(cut, arrays, axes_of(arrays))
+
+
+def _block_arrays(seed, filler, *, queries, packed=False, paged=False, format=None, dense=False):
+    if packed:
+        layout = {"offsets": ([[0, 3, 17], [1, 1, queries]], [[0, 131, 600], [0, 70, 555]])}
+    else:
+        lengths = {
+            "key_value_seq_lengths": [KEYS, 333],
+            "query_seq_lengths": [queries - 1, queries],
+        }
+        layout = {name: np.int32(x) for name, x in lengths.items()}
+    case = make_case(
+        batch=2, queries=queries, keys=KEYS, head_dim=128 if format else 64, block_size=64,
+        indices=np.arange(KEYS // 64) if dense else None, is_causal=True, filler=None, seed=seed,
+        **layout,
+    )  # fmt: skip
+    clean, case = case, case.filled(np.nan)
+    arrays = dict(zip(("query", "key", "value", "block_indices"), case.arrays, strict=True))
+    arrays |= {"packing": case.api_options()["packing"]} if packed else layout
+    # The indexer's arrays do not matter where all the heads that they stand for do not.
+    unused = np.isnan(np.float32(case.key)).all(2, keepdims=True)
+    arrays["index_key"] = np.where(unused, case.key[:, :, :1], clean.value[:, :, :1])
+    arrays["index_query"] = case.query[:, :, 1::4]
+    if paged:
+        (arrays["key"], arrays["value"]), arrays["page_table"], _ = paginate(case, PAGE_SIZE, 0.1)
+    for name in ("query", "key", "value", "index_query", "index_key"):
+        arrays[name] = np.where(np.isnan(arrays[name]), filler, arrays[name]).astype(jnp.bfloat16)
+    for name in ("key", "value") if format else ():
+        arrays[name] = jsa.quantize(arrays[name], format, tensor_scale=0.01 * (1 + seed))
+    return arrays
+
+
+def _without(arrays, *names):
+    return {name: x for name, x in arrays.items() if name not in names}
+
+
+def _sinks(seed):
+    return np.random.default_rng(seed).standard_normal(8, np.float32)
+
+
+def _attention(name, floats=(), **sizes):
+    def make(seed, filler):
+        arrays = _without(_block_arrays(seed, filler, **sizes), "index_query", "index_key")
+        return arrays | {"sinks": _sinks(seed)}
+
+    options = {"block_size": 64, "is_causal": True, "return_residual": True}
+    return Operation(name, functools.partial(jsa.block_sparse_attention, **options), make, floats)
+
+
+def _selection(name, **sizes):
+    def make(seed, filler):
+        """Small integers make the scores exact."""
+        arrays = _block_arrays(seed, np.nan, dense=True, **sizes)
+        if "page_table" in arrays:
+            arrays["index_key"] = arrays["value"][:, :, :1]
+        for name in ("index_query", "index_key"):
+            x = np.float32(arrays[name]).clip(-3, 3).round()
+            arrays[name] = np.where(np.isnan(x), filler, x).astype(jnp.bfloat16)
+        return _without(arrays, "query", "key", "value", "block_indices")
+
+    options = {"top_k": 4, "block_size": 64, "is_causal": True}
+    return Operation(name, functools.partial(jsa.select_blocks, **options), make)
+
+
+def _loss(name, dense=False, **sizes):
+    def make(seed, filler):
+        arrays = _block_arrays(seed, filler, queries=20, dense=dense, **sizes)
+        return _without(arrays, "value", *["block_indices"] * dense)
+
+    options = {"block_size": 64, "is_causal": True} | ({"block_indices": None} if dense else {})
+    function = functools.partial(jsa.indexer_loss, **options)
+    return Operation(name, function, make, ("index_query", "index_key"))
+
+
+def _tokens(name, **sizes):
+    def make(seed, filler):
+        case = make_token_case(batch=2, heads=8, lengths=True, filler=filler, seed=seed, **sizes)
+        indices = np.where(case.indices < case.key_value.shape[1], case.indices, -1)
+        arrays = {"query": case.query, "key_value": case.key_value, "token_indices": indices}
+        lengths = np.int32(case.options["top_k_lengths"])
+        return arrays | {"top_k_lengths": lengths, "sinks": _sinks(seed)}
+
+    flags = {"return_residual": True, "return_max_logits": True}
+    function = functools.partial(jsa.token_sparse_attention, **flags)
+    return Operation(name, function, make, ("query", "key_value", "sinks"), (SM100, SM90), (SM90,))
+
+
+def _parts(seed, filler):
+    rng, shape = np.random.default_rng(seed), (3, 2, 6, 8, 64)
+    outputs, residuals = rng.standard_normal(shape), rng.standard_normal(shape[:-1], np.float32)
+    ignored = rng.random(shape[:-1]) < 0.4
+    outputs[ignored], residuals[ignored] = filler, -np.inf
+    return {"outputs": outputs.astype(jnp.bfloat16), "residuals": residuals, "sinks": _sinks(seed)}
+
+
+_FLOATS = ("query", "key", "value", "sinks")
+OPERATIONS = [
+    _attention("prefill", _FLOATS, queries=20),
+    _attention("packed prefill", _FLOATS, queries=20, packed=True),
+    _attention("decode", _FLOATS, queries=2),
+    _attention("paged mix", queries=20, packed=True, paged=True),
+    _attention("fp8 prefill", queries=20, format="fp8"),
+    _attention("paged nvfp4 decode", queries=2, paged=True, format="nvfp4"),
+    Operation("combine", jsa.combine, _parts, ("outputs", "residuals", "sinks")),
+    _selection("selection", queries=20),
+    _selection("paged selection", queries=2, paged=True),
+    _loss("loss"),
+    _loss("dense packed loss", dense=True, packed=True),
+    _tokens("tokens", queries=6),
+    _tokens("split tokens", queries=2, top_k=300, keys=900),
+]
+
+
+def every_operation(having=AXES, but=None):
+    """Parametrize a test over the operations that take any of these arrays."""
+    chosen = [x for x in OPERATIONS if x.name != but and set(x.arrays()) & set(having)]
+    return pytest.mark.parametrize("operation", chosen, ids=lambda operation: operation.name)
