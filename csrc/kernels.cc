@@ -52,7 +52,7 @@ LoadedKernel LoadOn(CUdevice device, const Kernel& kernel, CUkernel handle) {
   CU(cuDeviceGetAttribute, &major, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device);
   CU(cuOccupancyMaxActiveBlocksPerMultiprocessor, &resident, function, kernel.threads,
      kernel.shared_bytes);
-  const unsigned per_sm = std::min<unsigned>(std::max(resident, 1), kernel.blocks_per_sm);
+  const unsigned per_sm = std::min<unsigned>(std::max(resident, 1), kernel.ctas_per_sm);
   return {&kernel, function, per_sm ? per_sm * sms : INT_MAX, major >= 10};
 }
 

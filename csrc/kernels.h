@@ -18,7 +18,7 @@ struct Driver {
 struct Kernel {
   std::string cubin, symbol;
   unsigned threads, shared_bytes;
-  unsigned blocks_per_sm;  // not 0 for a persistent kernel, whose grid is cut to fit the device
+  unsigned ctas_per_sm;  // not 0 for a persistent kernel, whose grid is cut to fit the device
   std::vector<size_t> parameter_bytes;
   Driver driver;
 };
@@ -26,7 +26,7 @@ struct Kernel {
 struct LoadedKernel {
   const Kernel* kernel;
   CUfunction function;
-  unsigned max_blocks;
+  unsigned max_ctas;
   bool on_blackwell;  // or later
 };
 

@@ -82,16 +82,16 @@ void ReadParameter(Reader& reader, size_t bytes, bool on_blackwell, Parameter& p
 }
 
 void Launch(Reader& reader, std::span<const LoadedKernel> kernels, CUstream stream) {
-  const auto [kernel, function, max_blocks, on_blackwell] =
+  const auto [kernel, function, max_ctas, on_blackwell] =
       kernels[reader.Next("a kernel", 0, std::ssize(kernels) - 1)];
-  const unsigned blocks = reader.Next("a grid", 1, INT_MAX);
+  const unsigned ctas = reader.Next("a grid", 1, INT_MAX);
   std::vector<Parameter> parameters(kernel->parameter_bytes.size());
   std::vector<void*> pointers;
   for (size_t i = 0; i < parameters.size(); ++i) {
     ReadParameter(reader, kernel->parameter_bytes[i], on_blackwell, parameters[i]);
     pointers.push_back(&parameters[i]);
   }
-  CU(cuLaunchKernel, function, std::min(blocks, max_blocks), 1, 1, kernel->threads, 1, 1,
+  CU(cuLaunchKernel, function, std::min(ctas, max_ctas), 1, 1, kernel->threads, 1, 1,
      kernel->shared_bytes, stream, pointers.data(), nullptr);
 }
 

@@ -1,7 +1,7 @@
 // Runs a list of launches that jax_sparse_attn/_cuda/runtime/program.py has encoded as 64-bit words.
 //
 //   program    = command*
-//   command    = kFill place size byte | kLaunch kernel blocks parameter*
+//   command    = kFill place size byte | kLaunch kernel ctas parameter*
 //   parameter  = kValue bits | kPointer place | kTensorMap place rank dims box strides
 //   place      = buffer offset
 //

@@ -38,7 +38,9 @@ def gradients(
 
     row_bytes = 4 * problem.head_dim
     sum_bytes = key_sum_bytes(pairs.check_key_slots(problem), problem.head_dim)
-    costs = PairCosts(problem.group * row_bytes, 2 * problem.group * row_bytes, item_slabs=(8, 64))
+    costs = PairCosts(
+        problem.group * row_bytes, 2 * problem.group * row_bytes, work_item_gathered_tiles=(8, 64)
+    )
     schedule = make_pair_schedule(
         problem, costs, config.deterministic_backward, config.max_workspace_bytes
     )
@@ -56,9 +58,9 @@ def gradients(
 
     program.zero(shared["key_sums"], sum_bytes)
     program.zero(shared["value_sums"], sum_bytes)
-    for values in pairs.plan_passes(program, target, schedule, shared):
+    for values in pairs.plan_chunks(program, target, schedule, shared):
         program.launch_threads(prepare, 8 * values["slots"] * problem.group, values)
-        program.launch(attend, values["segment_count"] * schedule.segment_items, values)
+        program.launch(attend, values["l2_group_count"] * schedule.l2_group_work_items, values)
         rounding.queries(values, "d_query", scale)
     rounding.keys(values, "key_sums", "d_key", scale)
     rounding.keys(values | {"scale_factor": None}, "value_sums", "d_value", 1.0)

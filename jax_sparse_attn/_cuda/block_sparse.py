@@ -8,7 +8,7 @@ from .._base.config import Config
 from . import decode
 from .cache import Cache
 from .calls import Arrays, attention_results, float_sinks, no_attention, positive_scale, present
-from .prefill import _add_pass, _shared_values, choose
+from .prefill import _add_chunk, _shared_values, choose
 from .prefill_schedule import make_schedule
 from .problem import describe
 from .runtime.program import Program
@@ -40,7 +40,7 @@ def attend(
         schedule = make_schedule(problem, config.max_workspace_bytes)
         program.add_result("workspace", scratch(schedule.workspace_bytes))
         values |= _shared_values(schedule, program.places)
-        for first_segment in range(0, schedule.segments, schedule.pass_segments):
-            _add_pass(program, kernels, schedule, first_segment, values)
+        for first_l2_group in range(0, schedule.l2_groups, schedule.chunk_l2_groups):
+            _add_chunk(program, kernels, schedule, first_l2_group, values)
     results = program.call()
     return [results["output"], results["lse"]]

@@ -61,7 +61,9 @@ class _Call:
     def _schedule(self) -> PairSchedule:
         teacher, index_dim = self.teacher, self.student.head_dim
         slot_bytes = 2 * teacher.group * teacher.head_dim + 6 * index_dim
-        costs = PairCosts(4 * index_dim * self._backward, slot_bytes, item_slabs=(1, 4))
+        costs = PairCosts(
+            4 * index_dim * self._backward, slot_bytes, work_item_gathered_tiles=(1, 4)
+        )
         return make_pair_schedule(self.student, costs, False, self._config.max_workspace_bytes)
 
     def program(self, **results: jax.ShapeDtypeStruct) -> Program:
@@ -74,13 +76,15 @@ class _Call:
         workspace = scratch(self._schedule.offsets()["end"])
         return Program(operands | self._cache.operands(), {"workspace": workspace, **results})
 
-    def plan_passes(self, program: Program) -> Iterator[dict[str, Any]]:
+    def plan_chunks(self, program: Program) -> Iterator[dict[str, Any]]:
         unused = dict.fromkeys(("losses", "d_loss", "key_sums"), program.places["workspace"])
         shared = unused | program.places | self._values
-        return pairs.plan_passes(program, self.target, self._schedule, shared)
+        return pairs.plan_chunks(program, self.target, self._schedule, shared)
 
     def launch(self, program: Program, values: dict[str, Any]) -> None:
-        program.launch(self._kernel, values["segment_count"] * self._schedule.segment_items, values)
+        program.launch(
+            self._kernel, values["l2_group_count"] * self._schedule.l2_group_work_items, values
+        )
 
 
 def loss(arrays: Arrays, config: Config, **options: Any) -> list[jax.Array]:
@@ -89,7 +93,7 @@ def loss(arrays: Arrays, config: Config, **options: Any) -> list[jax.Array]:
         return [jnp.zeros(shape[:3], jnp.float32)]
     program = call.program(losses=jax.ShapeDtypeStruct(shape, jnp.float32))
     program.zero(program.places["losses"], 4 * math.prod(shape))
-    for values in call.plan_passes(program):
+    for values in call.plan_chunks(program):
         call.launch(program, values)
     return [program.call()["losses"].sum(-1)]
 
@@ -116,7 +120,7 @@ def gradients(arrays: Arrays, config: Config, **options: Any) -> Arrays:
     rounding = Rounding(program, call.target, query.dtype.name)
     student = {"scale_factor": program.places.get("index_scale_factor")}
     program.zero(program.places["key_sums"], sum_bytes)
-    for values in call.plan_passes(program):
+    for values in call.plan_chunks(program):
         call.launch(program, values)
         rounding.queries(values | student, "d_index_query", scale)
     rounding.keys(values | student | {"kv_heads": 1}, "key_sums", "d_index_key", scale)

@@ -5,77 +5,84 @@ Nothing here depends on the lists, which only the device sees. docs/architecture
 
 import dataclasses
 
-from .._kernels.prefill.params import ROUND_WORDS, RUN_WORDS, SLAB_WORDS
+from .._kernels.prefill.params import GATHERED_TILE_WORDS, ROUND_WORDS, SPAN_WORDS
 from .calls import too_little_workspace
 from .problem import Problem
 from .runtime.workspace import ALIGNMENT, ceil_div, even_share, lay_out
 
-SEGMENT_QUERY_BYTES = 16 << 20  # a segment's queries stay in L2 while partials stream through it
-MAX_TABLE_BYTES = 1 << 30  # with MAX_PASS_SLABS, keeps every index into the tables within int32
-MAX_PASS_SLABS = 1 << 23
-ZEROED_TABLES = ("tile_counter", "segment_slab", "bucket_size", "bucket_fill")  # come first
+L2_GROUP_QUERY_BYTES = 16 << 20  # an L2 group's queries stay in L2 while partials stream through it
+MAX_TABLE_BYTES = (
+    1 << 30
+)  # with MAX_CHUNK_GATHERED_TILES, keeps every index into the tables within int32
+MAX_CHUNK_GATHERED_TILES = 1 << 23
+ZEROED_TABLES = (
+    "tile_counter",
+    "l2_group_gathered_tile",
+    "bucket_size",
+    "bucket_fill",
+)  # come first
 
 
 @dataclasses.dataclass(frozen=True)
 class Schedule:
-    """A pass plans some segments and then computes them, in rounds that reuse the partials."""
+    """A query chunk is some L2 groups: planned, then computed in rounds that share partials."""
 
     problem: Problem
     has_strays: bool
-    segment_tiles: int
-    pass_segments: int = 1
-    capacity: int = 0  # slabs of partial results that the workspace holds
+    l2_group_tiles: int
+    chunk_l2_groups: int = 1
+    capacity: int = 0  # gathered tiles of partial results that the workspace holds
 
     @property
     def head_tiles(self) -> int:
-        """Tiles for each batch row and key-value head, padded to whole segments."""
+        """Tiles for each batch row and key-value head, padded to whole L2 groups."""
         tiles = ceil_div(self.problem.queries, self.problem.tile_tokens)
-        return ceil_div(tiles, self.segment_tiles) * self.segment_tiles
+        return ceil_div(tiles, self.l2_group_tiles) * self.l2_group_tiles
 
     @property
-    def segments(self) -> int:
-        return self.problem.batch * self.problem.kv_heads * self.head_tiles // self.segment_tiles
+    def l2_groups(self) -> int:
+        return self.problem.batch * self.problem.kv_heads * self.head_tiles // self.l2_group_tiles
 
     @property
     def buckets(self) -> int:
-        """In a segment: one for each whole block of a batch row."""
+        """In an L2 group: one for each whole block of a batch row."""
         return self.problem.keys // self.problem.block_size if self.has_strays else 0
 
     @property
-    def segment_slabs(self) -> int:
-        """The most that a segment can need: every pair a stray, every bucket's last slab thin."""
-        tokens = min(self.segment_tiles * self.problem.tile_tokens, self.problem.queries)
+    def l2_group_gathered_tiles(self) -> int:
+        """The most for an L2 group: every pair a stray, and a thin last one in every bucket."""
+        tokens = min(self.l2_group_tiles * self.problem.tile_tokens, self.problem.queries)
         pairs = tokens * min(self.problem.top_k, self.buckets)
-        return min(pairs, pairs // self.problem.crew_tokens + self.buckets)
+        return min(pairs, pairs // self.problem.consumer_tokens + self.buckets)
 
     @property
-    def round_slabs(self) -> int:
-        """A segment that starts within this many slabs of its round's start surely fits."""
-        return self.capacity - self.segment_slabs + 1
+    def round_gathered_tiles(self) -> int:
+        """An L2 group surely fits if it starts within this many of its round's start."""
+        return self.capacity - self.l2_group_gathered_tiles + 1
 
-    def rounds(self, segments: int) -> int:
-        """Enough for a pass of this many segments, whatever their lists."""
-        excess = max(0, segments * self.segment_slabs - self.capacity)
-        return 1 + ceil_div(excess, self.round_slabs)
+    def rounds(self, l2_groups: int) -> int:
+        """Enough for a query chunk of this many L2 groups, whatever their lists."""
+        excess = max(0, l2_groups * self.l2_group_gathered_tiles - self.capacity)
+        return 1 + ceil_div(excess, self.round_gathered_tiles)
 
     def _table_bytes(self) -> dict[str, int]:
-        problem, segments = self.problem, self.pass_segments
-        tokens = segments * self.segment_tiles * problem.tile_tokens
-        buckets, slabs = segments * self.buckets, segments * self.segment_slabs
+        problem, l2_groups = self.problem, self.chunk_l2_groups
+        tokens = l2_groups * self.l2_group_tiles * problem.tile_tokens
+        buckets, gathered_tiles = l2_groups * self.buckets, l2_groups * self.l2_group_gathered_tiles
         words = {
-            "tile_counter": segments,  # one for each round; there are no more rounds than segments
-            "segment_slab": segments,
+            "tile_counter": l2_groups,  # one for each round, and there are no more rounds
+            "l2_group_gathered_tile": l2_groups,
             "bucket_size": buckets,
             "bucket_fill": buckets,
             "bucket_key": buckets,
-            "bucket_slab": buckets,
-            "rounds": (segments + 1) * ROUND_WORDS,
-            "runs": tokens * RUN_WORDS,
+            "bucket_gathered_tile": buckets,
+            "rounds": (l2_groups + 1) * ROUND_WORDS,
+            "spans": tokens * SPAN_WORDS,
             "steps": tokens * problem.top_k * problem.tiling.step_words,
             "stray_count": tokens,
             "strays": tokens * problem.top_k * self.has_strays,
-            "slabs": slabs * SLAB_WORDS,
-            "slab_queries": slabs * problem.crew_tokens,
+            "gathered_tiles": gathered_tiles * GATHERED_TILE_WORDS,
+            "gathered_tile_queries": gathered_tiles * problem.consumer_tokens,
         }
         return {name: 4 * count for name, count in words.items()}
 
@@ -91,25 +98,30 @@ class Schedule:
 
 
 def _fit(schedule: Schedule, budget: int) -> Schedule | None:
-    """Choose the size of a pass and the capacity for these segments, if any fit."""
-    segment_bytes, slabs = sum(schedule._table_bytes().values()), schedule.segment_slabs
+    """Choose the size of a query chunk and the capacity for these L2 groups, if any fit."""
+    l2_group_bytes, gathered_tiles = (
+        sum(schedule._table_bytes().values()),
+        schedule.l2_group_gathered_tiles,
+    )
     spare = budget - ALIGNMENT * len(schedule.offsets())
     table_budget = min(MAX_TABLE_BYTES, spare // 8 if schedule.has_strays else spare)
-    most = min(table_budget // segment_bytes, MAX_PASS_SLABS // max(slabs, 1))
+    most = min(table_budget // l2_group_bytes, MAX_CHUNK_GATHERED_TILES // max(gathered_tiles, 1))
     if most < 1:
         return None
-    segments = even_share(schedule.segments, most)
-    room = (spare - segments * segment_bytes) // schedule.problem.slab_bytes
-    if room < 2 * slabs:  # a round must be able to start a second segment; otherwise run one a pass
-        segments = 1
-    capacity = min(room, segments * slabs)
-    if capacity < slabs:
+    l2_groups = even_share(schedule.l2_groups, most)
+    room = (spare - l2_groups * l2_group_bytes) // schedule.problem.gathered_tile_bytes
+    if (
+        room < 2 * gathered_tiles
+    ):  # a round must be able to start a second L2 group; otherwise run one a query chunk
+        l2_groups = 1
+    capacity = min(room, l2_groups * gathered_tiles)
+    if capacity < gathered_tiles:
         return None
-    return dataclasses.replace(schedule, pass_segments=segments, capacity=capacity)
+    return dataclasses.replace(schedule, chunk_l2_groups=l2_groups, capacity=capacity)
 
 
 def _largest_fit(problem: Problem, has_strays: bool, tiles: int, budget: int) -> Schedule | None:
-    """The schedule with the longest even segments, of at most this many tiles, that fits."""
+    """The schedule with the longest even L2 groups, of at most this many tiles, that fits."""
     head_tiles = ceil_div(problem.queries, problem.tile_tokens)
     while tiles:
         even = even_share(head_tiles, tiles)
@@ -119,21 +131,21 @@ def _largest_fit(problem: Problem, has_strays: bool, tiles: int, budget: int) ->
     return None
 
 
-def _segment_tiles(problem: Problem) -> int:
-    """Every segment reads all the keys again; long ones read a query again for each stray."""
+def _l2_group_tiles(problem: Problem) -> int:
+    """Every L2 group reads all the keys again; long ones read a query again for each stray."""
     token_bytes = 2 * problem.group * problem.head_dim
     key_bytes = 4 * problem.keys * problem.head_dim
-    if key_bytes > SEGMENT_QUERY_BYTES * problem.top_k:
+    if key_bytes > L2_GROUP_QUERY_BYTES * problem.top_k:
         return problem.queries
     # Where the keys are no larger than that, reading them twice as often is the lesser cost.
-    query_bytes = SEGMENT_QUERY_BYTES // (1 if key_bytes > SEGMENT_QUERY_BYTES else 2)
+    query_bytes = L2_GROUP_QUERY_BYTES // (1 if key_bytes > L2_GROUP_QUERY_BYTES else 2)
     return ceil_div(query_bytes // token_bytes, problem.tile_tokens)
 
 
 def make_schedule(problem: Problem, budget: int) -> Schedule:
     # Where a list can name every block, a tile's steps cost no more than one full list.
     sparse = problem.keys > problem.top_k * problem.block_size
-    if sparse and (schedule := _largest_fit(problem, True, _segment_tiles(problem), budget)):
+    if sparse and (schedule := _largest_fit(problem, True, _l2_group_tiles(problem), budget)):
         return schedule
     if schedule := _largest_fit(problem, False, problem.queries, budget):
         return schedule

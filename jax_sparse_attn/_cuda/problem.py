@@ -38,16 +38,16 @@ class Problem(NamedTuple):
         return self._asdict() | {"block_shift": self.block_size.bit_length() - 1}
 
     @property
-    def crew_tokens(self) -> int:
+    def consumer_tokens(self) -> int:
         return self.tiling.rows // self.group
 
     @property
     def tile_tokens(self) -> int:
-        return self.tiling.crews * self.crew_tokens
+        return self.tiling.consumers * self.consumer_tokens
 
     @property
-    def slab_bytes(self) -> int:
-        """One slab's partial results and their lse."""
+    def gathered_tile_bytes(self) -> int:
+        """One gathered tile's partial results and their lse."""
         return self.tiling.rows * (self.head_dim * self.partial_bytes + 4)
 
 

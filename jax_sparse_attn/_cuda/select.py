@@ -16,9 +16,9 @@ from .runtime.target import Unsupported, find_target
 from .runtime.workspace import ALIGNMENT, ceil_div, lay_out, scratch
 
 BLOCK_SIZES = (64, 128)
-ENOUGH_BLOCKS = 528  # four for each SM of a large GPU
+ENOUGH_CTAS = 528  # four for each SM of a large GPU
 LEAST_STEPS = 4  # in a split
-MAX_PASS_BYTES = 1 << 30
+MAX_CHUNK_BYTES = 1 << 30
 
 
 def select(
@@ -40,20 +40,20 @@ def select(
         return [jnp.full(lists.shape, -1, jnp.int32)]
 
     assert score.variant.family
-    tile_rows = score.variant.family.tiling.crews * score.variant.family.tiling.rows
+    tile_rows = score.variant.family.tiling.consumers * score.variant.family.tiling.rows
     row_tiles, capacity = ceil_div(queries * heads, tile_rows), NARROW if top_k <= NARROW else WIDE
     tiles = batch * row_tiles
-    budget = min(config.max_workspace_bytes, MAX_PASS_BYTES) - 3 * ALIGNMENT
+    budget = min(config.max_workspace_bytes, MAX_CHUNK_BYTES) - 3 * ALIGNMENT
     split_bytes, other_bytes = 8 * capacity * tile_rows, (8 + 4 * top_k) * tile_rows
     check_budget(split_bytes + other_bytes + 3 * ALIGNMENT, config.max_workspace_bytes)
     steps = ceil_div(cache.row_keys // sequences, STEP_KEYS)
-    wanted = min(ENOUGH_BLOCKS // tiles, steps // LEAST_STEPS, MAX_SPLITS)
+    wanted = min(ENOUGH_CTAS // tiles, steps // LEAST_STEPS, MAX_SPLITS)
     splits = max(1, min(wanted, (budget // tiles - other_bytes) // split_bytes))
-    pass_tiles = min(tiles, budget // (splits * split_bytes + other_bytes))
+    chunk_tiles = min(tiles, budget // (splits * split_bytes + other_bytes))
     offsets = lay_out(
-        candidates=pass_tiles * splits * split_bytes,
-        cutoffs=8 * pass_tiles * tile_rows,
-        chosen=4 * top_k * pass_tiles * tile_rows,
+        candidates=chunk_tiles * splits * split_bytes,
+        cutoffs=8 * chunk_tiles * tile_rows,
+        chosen=4 * top_k * chunk_tiles * tile_rows,
     )
     operands = {"query": query, "position": arrays["position"]} | cache.operands()
     program = Program(operands, {"block_indices": lists, "workspace": scratch(offsets["end"])})
@@ -62,8 +62,8 @@ def select(
     values |= dict(queries=queries, index_heads=heads, kv_heads=1, top_k=top_k, splits=splits)
     values |= dict(tile_rows=tile_rows, row_tiles=row_tiles, capacity=capacity)
     values["block_shift"] = block_size.bit_length() - 1
-    for first in range(0, tiles, pass_tiles):
-        count = min(pass_tiles, tiles - first)
+    for first in range(0, tiles, chunk_tiles):
+        count = min(chunk_tiles, tiles - first)
         for done in range(0, top_k, capacity):
             values |= dict(first_tile=first, rows=count * tile_rows, done=done)
             program.launch(score, count * splits, values)

@@ -12,8 +12,8 @@ from .._kernels.gradients.params import STATISTICS_BYTES
 from .._kernels.params import parameter_kinds
 from .._kernels.token_sparse.params import (
     CHUNK,
+    D_SCORE_BYTES,
     HEADS,
-    SLOPE_BYTES,
     VALUE_DIM,
     Tokens,
     slice_channels,
@@ -38,16 +38,16 @@ from .runtime.target import Unsupported, find_target
 from .runtime.workspace import ALIGNMENT, ceil_div, even_share, lay_out, scratch
 
 MAX_HEADS = 128
-ENOUGH_JOBS = 132  # one for each SM of a large GPU
+ENOUGH_WORK_ITEMS = 132  # one for each SM of a large GPU
 LEAST_CHUNKS = 4  # in a split
 MAX_SPLITS = 16
-MAX_PASS_TOKENS = 1 << 16
+MAX_CHUNK_TOKENS = 1 << 16
 L2_SUM_BYTES = 13 << 20  # of float32 dKV in use at a time, which then stays in L2
 LEAST_SPLIT_ENTRIES = 128  # for dKV; each split reads Q and dO again
 
 
 def _describe(arrays: Arrays, value_dim: int, scale: float) -> dict[str, Any]:
-    """The kernel parameters for one pass without splits. Those that name no buffer are unused."""
+    """The kernel parameters for one query chunk without splits."""
     batch, queries, heads, _ = arrays["query"].shape
     rows, keys, kv_heads, _ = arrays["key_value"].shape
     top_k = arrays["token_indices"].shape[-1]
@@ -96,16 +96,18 @@ def attend(arrays: Arrays, config: Config, *, value_dim: int, scale: float) -> l
         output, lse = no_attention(shape, query.dtype)
         return [output, lse, lse]
 
-    jobs, chunks = values["slots"] * values["head_groups"], ceil_div(values["top_k"], CHUNK)
+    work_items, chunks = values["slots"] * values["head_groups"], ceil_div(values["top_k"], CHUNK)
     affordable = config.max_workspace_bytes // (math.prod(shape[:3]) * (2 * value_dim + 8))
-    splits = max(1, min(ENOUGH_JOBS // jobs, chunks // LEAST_CHUNKS, MAX_SPLITS, affordable))
+    splits = max(
+        1, min(ENOUGH_WORK_ITEMS // work_items, chunks // LEAST_CHUNKS, MAX_SPLITS, affordable)
+    )
     split_chunks = ceil_div(chunks, splits)
     splits = ceil_div(chunks, split_chunks)
     results = attention_results((splits * len(query), *shape[1:]), query.dtype)
     results["max_logits"] = results["lse"]
     program = Program(_operands(arrays | {"query": query}), results)
     values |= program.places | dict(splits=splits, split_entries=CHUNK * split_chunks)
-    program.launch(kernel, jobs * splits, values)
+    program.launch(kernel, work_items * splits, values)
     called = program.call()
     parts = [called[name] for name in ("output", "lse", "max_logits")]
     if splits == 1:
@@ -134,7 +136,7 @@ def gradients(arrays: Arrays, config: Config, *, value_dim: int, scale: float) -
     target, query = find_target(config), arrays["query"]
     values = _describe(arrays, value_dim, scale)
     (batch, _, heads, head_dim), dtype = query.shape, query.dtype.name
-    slopes, queries, keys = (
+    d_scores, queries, keys = (
         target.kernel(name, dtype=dtype, head_dim=head_dim)
         for name in ("token_slopes", "token_queries", "token_keys")
     )
@@ -150,17 +152,17 @@ def gradients(arrays: Arrays, config: Config, *, value_dim: int, scale: float) -
 
     sizes = {
         "statistics": heads * STATISTICS_BYTES,
-        "slopes": values["head_groups"] * values["padded_top_k"] // 16 * SLOPE_BYTES,
+        "d_scores": values["head_groups"] * values["padded_top_k"] // 16 * D_SCORE_BYTES,
     }
     budget = config.max_workspace_bytes
     check_budget(sum(sizes.values()) + 2 * ALIGNMENT, budget)
-    most = min((budget - 2 * ALIGNMENT) // sum(sizes.values()), MAX_PASS_TOKENS)
-    pass_tokens, sum_bytes = even_share(tokens, most), key_sum_bytes(key_rows, head_dim)
-    offsets = lay_out(**{name: pass_tokens * size for name, size in sizes.items()})
+    most = min((budget - 2 * ALIGNMENT) // sum(sizes.values()), MAX_CHUNK_TOKENS)
+    chunk_tokens, sum_bytes = even_share(tokens, most), key_sum_bytes(key_rows, head_dim)
+    offsets = lay_out(**{name: chunk_tokens * size for name, size in sizes.items()})
     results = {f"d_{name}": jax.ShapeDtypeStruct(shape, dtype) for name, shape in shapes.items()}
     results |= {"key_sums": scratch(sum_bytes), "workspace": scratch(offsets["end"])}
     key_splits = _key_splits(values, slice_channels(head_dim))
-    key_jobs = key_splits["splits"] * head_dim // slice_channels(head_dim)  # for each token
+    key_work_items = key_splits["splits"] * head_dim // slice_channels(head_dim)  # for each token
     if key_splits["splits"] > 1:
         arrays = arrays | {"token_indices": _sorted_lists(arrays)}
     gain = abs(scale) * arrays.get("scale_factor", 1.0)
@@ -171,13 +173,13 @@ def gradients(arrays: Arrays, config: Config, *, value_dim: int, scale: float) -
     values |= dict(kv_heads=1, group=heads, head_dim=value_dim)
 
     program.zero(places["key_sums"], sum_bytes)
-    for first in range(0, tokens, pass_tokens):
-        count = min(pass_tokens, tokens - first)
+    for first in range(0, tokens, chunk_tokens):
+        count = min(chunk_tokens, tokens - first)
         values |= dict(first_slot=first, slots=count)
         program.launch_threads(prepare, 8 * count * heads, values)
-        program.launch(slopes, count * values["head_groups"], values)
+        program.launch(d_scores, count * values["head_groups"], values)
         program.launch(queries, count * values["head_groups"], values)
-        program.launch(keys, count * key_jobs, values | key_splits)
+        program.launch(keys, count * key_work_items, values | key_splits)
     values |= dict(batch=batch, head_dim=head_dim, places=places["workspace"], scale_factor=None)
     Rounding(program, target, dtype).keys(values, "key_sums", "d_key_value", 1.0)
     outputs = program.call()

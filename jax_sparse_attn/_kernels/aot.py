@@ -1,6 +1,6 @@
 """Compile one catalog variant to a cubin, without a GPU.
 
-A kernel's module defines `Kernel(variant)`, with `threads`, `shared_bytes`, `blocks_per_sm`
+A kernel's module defines `Kernel(variant)`, with `threads`, `shared_bytes`, `ctas_per_sm`
 (0 unless the grid is persistent) and a `run(parameters)` method that holds the device code.
 """
 
@@ -66,17 +66,17 @@ def _entry(kernel: Constexpr, signature: Constexpr, values: tuple) -> None:
 
 
 @cute.jit
-def _stub(kernel: Constexpr, variant: Constexpr, scalars: tuple, blocks: Int32) -> None:
-    """Traced to fix the kernel's signature and block size; never run.
+def _stub(kernel: Constexpr, variant: Constexpr, scalars: tuple, ctas: Int32) -> None:
+    """Traced to fix the kernel's signature and CTA size; never run.
 
-    The grid must be a run-time value, or the compiler folds it and the block index into the kernel.
+    The grid must be a run-time value, or the compiler folds it and the CTA index into the kernel.
     """
     values = tuple(map(_host_value, parameter_kinds(variant.signature).values(), scalars))
     _entry.set_name_prefix(variant.kernel)
     _entry(kernel, variant.signature, values).launch(
-        grid=(blocks, 1, 1),
+        grid=(ctas, 1, 1),
         block=(kernel.threads, 1, 1),
-        min_blocks_per_mp=max(kernel.blocks_per_sm, 1),
+        min_blocks_per_mp=max(kernel.ctas_per_sm, 1),
     )
 
 
@@ -118,6 +118,6 @@ def compile_variant(variant: Variant) -> Compiled:
         "sha256": hashlib.sha256(cubin).hexdigest(),
         "threads": kernel.threads,
         "shared_bytes": kernel.shared_bytes,
-        "blocks_per_sm": kernel.blocks_per_sm,
+        "ctas_per_sm": kernel.ctas_per_sm,
     }
     return Compiled(cubin, text, manifest | resources)

@@ -75,14 +75,14 @@ def _compile(index: int, entry: Path) -> str:
     return f"{variant.name}: {report}, {time.monotonic() - start:.1f} s"
 
 
-def build(variants: list[Variant], output: Path, jobs: int) -> None:
+def build(variants: list[Variant], output: Path, work_items: int) -> None:
     """Make `output` hold exactly these variants, compiling those that the cache lacks."""
     cache = cache_directory()
     cache.mkdir(parents=True, exist_ok=True)
     entries = {variant: cache / cache_key(variant) for variant in variants}
     stale = {variant: entry for variant, entry in entries.items() if not entry.exists()}
     print(f"{len(variants)} kernels, {len(stale)} to compile", flush=True)
-    with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as pool:
+    with ProcessPoolExecutor(work_items, multiprocessing.get_context("spawn")) as pool:
         futures = [pool.submit(_compile, CATALOG.index(v), entry) for v, entry in stale.items()]
         try:
             for done, future in enumerate(as_completed(futures), 1):
@@ -110,13 +110,13 @@ def main() -> None:
         default=os.environ.get("JAX_SPARSE_ATTN_KERNELS", ""),
         help="a regular expression for the variants' names, 'none', or a GPU as in 'for:sm_90'",
     )
-    parser.add_argument("--jobs", type=int, default=min(8, len(os.sched_getaffinity(0))))
+    parser.add_argument("--work_items", type=int, default=min(8, len(os.sched_getaffinity(0))))
     arguments = parser.parse_args()
     try:
         variants = matching(arguments.filter)
     except ValueError as error:
         parser.error(str(error))
-    build(variants, arguments.output, arguments.jobs)
+    build(variants, arguments.output, arguments.work_items)
 
 
 if __name__ == "__main__":

@@ -8,18 +8,18 @@ from typing import NamedTuple
 class Tiling(NamedTuple):
     """How a kernel family groups query rows. A row is one token's one query head."""
 
-    crews: int  # per tile; each crew takes or skips a block on its own
-    rows: int  # per crew, and per slab of strays
+    consumers: int  # per tile; each consumer takes or skips a block on its own
+    rows: int  # per consumer, and per gathered tile of strays
 
     @property
     def mask_words(self) -> int:
-        """Words in one crew's token mask. At G = 1 a crew has as many tokens as rows."""
+        """Words in one consumer's token mask. At G = 1 a consumer has as many tokens as rows."""
         return self.rows // 32
 
     @property
     def step_words(self) -> int:
-        """Words in a step: the block, its extent, and each crew's mask."""
-        return 2 + self.crews * self.mask_words
+        """Words in a step: the block, its extent, and each consumer's mask."""
+        return 2 + self.consumers * self.mask_words
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,10 +32,13 @@ class Family:
     has_tma: bool = True
 
 
-SM100 = Family("sm100", Tiling(crews=2, rows=128), ("sm_100f",))
-SM90 = Family("sm90", Tiling(crews=3, rows=64), ("sm_90a",))
+SM100 = Family("sm100", Tiling(consumers=2, rows=128), ("sm_100f",))
+SM90 = Family("sm90", Tiling(consumers=3, rows=64), ("sm_90a",))
 PORTABLE = Family(
-    "portable", Tiling(crews=1, rows=64), ("sm_80", "sm_90a", "sm_100f", "sm_120"), has_tma=False
+    "portable",
+    Tiling(consumers=1, rows=64),
+    ("sm_80", "sm_90a", "sm_100f", "sm_120"),
+    has_tma=False,
 )
 FAMILIES = (SM100, SM90, PORTABLE)  # a GPU gets the first that runs on it
 # The oldest driver for each target: its CUDA version and its release. Cubins from CUDA 12's ptxas

@@ -36,7 +36,7 @@ def wrong_elements(case, schedule, model=MODEL):
     EMULATED[0].activate()  # skips if it must
     (ptx, shared_bytes), rng = compile_product(case), np.random.default_rng(0)
     a, b = (rng.integers(-8, 9, shape) for shape in ((case.M, case.K), (case.K, case.N)))
-    manifest = dict(symbol="product", threads=128, shared_bytes=shared_bytes, blocks_per_sm=0)
+    manifest = dict(symbol="product", threads=128, shared_bytes=shared_bytes, ctas_per_sm=0)
     kernel = Kernel(Variant("product", SIGNATURE, "", "sm_100f"), manifest, None)
     operands = {"a": jnp.asarray(a, jnp.bfloat16), "b": jnp.asarray(b, jnp.bfloat16)}
     program = Program(operands, {"d": jax.ShapeDtypeStruct((case.M, case.N), jnp.float32)})

@@ -41,7 +41,7 @@ def test_a_missing_wait_or_fence_is_found(instruction, rules):
     assert violations(re.sub(rf"{re.escape(instruction)}[^;]*;", "", built.ptx(STRAYS))) == rules
 
 
-def test_copies_that_report_to_a_barrier_need_the_issuers_fence():
+def test_copies_that_report_to_a_barrier_need_the_mma_warps_fence():
     ptx = built.ptx(matching("attend_tokens.sm100")[0])
     planted = re.sub(r"(fence\.proxy\.async|cp\.async\.wait)[^;]*;", "", ptx)
     assert violations(planted) == {"no proxy fence"}
@@ -50,7 +50,7 @@ def test_copies_that_report_to_a_barrier_need_the_issuers_fence():
 @pytest.mark.parametrize(
     "variant", matching(r"sm100\.bfloat16.*b128\.(fp8|nvfp4)"), ids=lambda v: v.name
 )
-def test_widened_tiles_need_their_fence(variant):
+def test_dequantized_tiles_need_their_fence(variant):
     planted = re.sub(r"(fence\.proxy\.async|cp\.async\.wait)[^;]*;", "", built.ptx(variant))
     assert violations(planted) == {"no proxy fence"}
 

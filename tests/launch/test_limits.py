@@ -20,10 +20,10 @@ DRAWS = 40
 LAUNCH, ZERO = Program.launch, Program.zero
 
 
-def checked_launch(program, kernel, blocks, values):
-    assert 0 < blocks < 2**31
+def checked_launch(program, kernel, ctas, values):
+    assert 0 < ctas < 2**31
     if not kernel.variant.source_family:  # these number their threads with 32 bits
-        assert blocks * kernel.manifest["threads"] <= 2**31
+        assert ctas * kernel.manifest["threads"] <= 2**31
     for name, kind in parameter_kinds(kernel.variant.signature).items():
         value = values.get(name)
         if isinstance(value, Place):
@@ -31,7 +31,7 @@ def checked_launch(program, kernel, blocks, values):
         elif kind == "int":
             assert 0 <= value < 2**31, name
     check_tensor_maps(program, kernel, values)
-    LAUNCH(program, kernel, blocks, values)
+    LAUNCH(program, kernel, ctas, values)
 
 
 def checked_zero(program, place, size):

@@ -34,22 +34,29 @@ def test_any_lists_fit(first_seed):
     seen_rounds = 0
     for seed in range(first_seed, first_seed + 500):
         schedule, budget, rng = random_schedule(seed)
-        problem, segments, most = schedule.problem, schedule.pass_segments, schedule.segment_slabs
+        problem, l2_groups, most = (
+            schedule.problem,
+            schedule.chunk_l2_groups,
+            schedule.l2_group_gathered_tiles,
+        )
         assert schedule.workspace_bytes <= budget
         assert schedule.head_tiles * problem.tile_tokens >= problem.queries
         assert schedule.offsets()["partials"] < 2**31
-        assert segments * most * problem.tiling.rows < 2**31
+        assert l2_groups * most * problem.tiling.rows < 2**31
         assert tuple(schedule.offsets())[: len(ZEROED_TABLES)] == ZEROED_TABLES
-        rounds = schedule.rounds(segments)
-        assert rounds <= segments
+        rounds = schedule.rounds(l2_groups)
+        assert rounds <= l2_groups
         seen_rounds += rounds > 1
 
-        # What plan_rounds does, for the fullest segments and for uneven ones.
-        for slabs in (np.full(segments, most), rng.choice([0, most // 3, most], segments)):
-            ends = slabs.cumsum()
-            index = np.minimum((ends - slabs) // schedule.round_slabs, rounds - 1)
+        # What plan_rounds does, for the fullest L2 groups and for uneven ones.
+        for gathered_tiles in (
+            np.full(l2_groups, most),
+            rng.choice([0, most // 3, most], l2_groups),
+        ):
+            ends = gathered_tiles.cumsum()
+            index = np.minimum((ends - gathered_tiles) // schedule.round_gathered_tiles, rounds - 1)
             assert np.diff(index, prepend=0).max() <= 1
-            assert np.bincount(index, slabs).max() <= schedule.capacity
+            assert np.bincount(index, gathered_tiles).max() <= schedule.capacity
     assert seen_rounds > 10
 
 
@@ -62,15 +69,15 @@ def test_reciprocals_divide_exactly():
             assert 4 * x * reciprocal(divisor) >> 64 == x // divisor  # as `ptx.divide_by` does
 
 
-def test_segment_slabs_bounds_the_thinnest_packing():
+def test_l2_group_gathered_tiles_bounds_the_thinnest_packing():
     for seed in range(300):
         schedule, _, rng = random_schedule(seed)
         problem = schedule.problem
         if schedule.has_strays:
-            tokens = min(problem.queries, schedule.segment_tiles * problem.tile_tokens)
+            tokens = min(problem.queries, schedule.l2_group_tiles * problem.tile_tokens)
             pairs = tokens * min(problem.top_k, schedule.buckets)
             sizes = rng.multinomial(pairs, np.full(schedule.buckets, 1 / schedule.buckets))
-            assert (-(-sizes // problem.crew_tokens)).sum() <= schedule.segment_slabs
+            assert (-(-sizes // problem.consumer_tokens)).sum() <= schedule.l2_group_gathered_tiles
 
 
 @pytest.mark.parametrize("deterministic", [False, True])
@@ -85,6 +92,6 @@ def test_pair_schedules_fit_and_index_with_32_bits(deterministic):
         offsets = schedule.offsets()
         assert offsets["end"] <= budget
         assert np.diff(list(offsets.values()))[:6].max() // 4 < 2**31
-        assert 8 * schedule.pass_slots * problem.group < 2**31
-        assert schedule.pass_slots * schedule.parts * problem.group < 2**31
-        assert schedule.pass_segments == 1 or not deterministic
+        assert 8 * schedule.chunk_slots * problem.group < 2**31
+        assert schedule.chunk_slots * schedule.parts * problem.group < 2**31
+        assert schedule.chunk_l2_groups == 1 or not deterministic

@@ -50,14 +50,14 @@ def lowered_maps(variants):
     """Check each map. Return the variants that had one, and each with the bytes of its buffer."""
     seen, maps, launch = set(), {}, Program.launch
 
-    def record(program, kernel, blocks, values):
+    def record(program, kernel, ctas, values):
         check_tensor_maps(program, kernel, values)
         for found in tensor_maps(kernel, values):
             seen.add(kernel.variant)
             maps[found._replace(base=found.base._replace(buffer=0))] = bytes_after(
                 program, found.base
             )
-        launch(program, kernel, blocks, values)
+        launch(program, kernel, ctas, values)
 
     jax.clear_caches()
     with mock.patch.object(Program, "launch", record):

@@ -22,7 +22,7 @@ def catalog_cases():
         features = dict.fromkeys((v.dtype, v.head_dim, v.block_size) for v in variants)
         for i, (dtype, head_dim, block_size) in enumerate(features):
             for j, (group, wide) in enumerate(itertools.product((16, 8, 4, 2, 1), (False, True))):
-                tile = backend.family.tiling.crews * (backend.family.tiling.rows // group)
+                tile = backend.family.tiling.consumers * (backend.family.tiling.rows // group)
                 sizes = {
                     "dtype": jnp.dtype(dtype),
                     "head_dim": head_dim,

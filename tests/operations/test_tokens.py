@@ -50,7 +50,7 @@ CASES = {
     },
     "dead chunks, sorted": {"indices": SPARSE_LISTS, "queries": len(SPARSE_LISTS), "keys": 20_000},
     "empty lists": {"indices": [-1] * 300},
-    "more jobs than blocks": {"queries": 300, "heads": 8, "top_k": 40, "lengths": True},
+    "more work items than CTAs": {"queries": 300, "heads": 8, "top_k": 40, "lengths": True},
     "sorted for dKV": {"keys": 20_000, "top_k": 330, "queries": 14, "heads": 8, "lengths": True},
     "negative scale": {"scale": -0.05},
     "no scale": {"scale": 0.0},

@@ -66,10 +66,10 @@ class Backend:
         return pull_back([*case.arrays[:3], *sinks], cotangents)
 
 
-# Warps 0-3 and 4-7 are the crews, 8 and 9 their issuers, and 10 and 11 load.
+# Warps 0-3 and 4-7 are the consumers, 8 and 9 their MMA warps, and 10 and 11 load.
 EMULATED = [
     Backend("emulated-slow-tensor-core", SM100, Schedule(TENSOR_CORE)),
-    Backend("emulated-slow-crew", SM100, Schedule(0b0000_0100_1111), full_only=True),
+    Backend("emulated-slow-consumer", SM100, Schedule(0b0000_0100_1111), full_only=True),
     Backend("emulated-slow-producers", SM100, Schedule(0b1110_0000_0000), full_only=True),
     Backend("emulated-reordered", SM100, Schedule(reorder=True), full_only=True),
 ]

@@ -23,7 +23,7 @@ class Rule(NamedTuple):
 
 _SYNC = r"mbarrier\.arrive|bar(rier)?\.sync"
 _ACCESS = r"tcgen05\.(mma|ld|st|dealloc)"
-_WIDEN = r"cvt\.rn\.f16x2\.e4m3x2"  # both quantized formats need it on their way to a tile
+_DEQUANTIZE = r"cvt\.rn\.f16x2\.e4m3x2"  # both quantized formats need it on their way to a tile
 RULES = {
     "load not waited for": Rule(r"tcgen05\.ld", r"tcgen05\.wait::ld", rf"{_SYNC}|tcgen05\.st|ret"),
     "store not waited for": Rule(r"tcgen05\.st", r"tcgen05\.wait::st", rf"{_SYNC}|ret"),
@@ -31,7 +31,7 @@ RULES = {
     "no fence after a sync": Rule(
         r"mbarrier\.try_wait|bar\.sync", r"tcgen05\.fence::after", _ACCESS
     ),
-    "no proxy fence": Rule(rf"cp\.async\.wait|{_WIDEN}", r"fence\.proxy\.async", _SYNC),
+    "no proxy fence": Rule(rf"cp\.async\.wait|{_DEQUANTIZE}", r"fence\.proxy\.async", _SYNC),
     "no barrier fence": Rule(r"mbarrier\.init", r"fence\.mbarrier_init", _SYNC),
 }
 
@@ -90,8 +90,8 @@ def violations(ptx):
         starts = [s for s in statements if re.match(rule.opens, s.op)]
         if any(re.match(rule.needs, s.op) for s in _reached(statements, starts, rule.closes)):
             broken.add(name)
-    # Where copies report to a barrier and nobody widens them, the fence is the issuer's job.
-    if "cp.async.mbarrier.arrive" in ptx and not re.search(_WIDEN, ptx):
+    # Where copies report to a barrier and nobody dequantizes them, the MMA warp must fence.
+    if "cp.async.mbarrier.arrive" in ptx and not re.search(_DEQUANTIZE, ptx):
         unfenced = _reached(statements, statements[:1], r"fence\.proxy\.async")
         broken |= {"no proxy fence" for s in unfenced if s.op.startswith("tcgen05.mma")}
     if _uses_a_load_early(statements):

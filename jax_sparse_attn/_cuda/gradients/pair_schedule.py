@@ -1,4 +1,4 @@
-"""Cut a key-stationary call into passes whose worst case fits the workspace.
+"""Cut a key-stationary call into query chunks whose worst case fits the workspace.
 
 _kernels/gradients/params.py defines slots, and docs/architecture.md the other terms.
 """
@@ -9,21 +9,21 @@ from typing import NamedTuple
 
 from ..._kernels.gradients.params import (
     BUCKET_WORDS,
-    ITEM_WORDS,
+    L2_GROUP_WORDS,
     PAIR_WORDS,
-    SEGMENT_WORDS,
     STATISTICS_BYTES,
+    WORK_ITEM_WORDS,
 )
 from ..calls import too_little_workspace
 from ..problem import Problem
 from ..runtime.workspace import ceil_div, even_share, lay_out
 
-SEGMENT_BYTES = 24 << 20  # a segment's queries, output gradients and sums stay in L2
-ORDERED_SLOTS = 1 << 14  # bounds the quadratic work of ordering a segment's pairs
-MAX_PASS_THREADS = 1 << 24  # keeps every index into a pass's tables within int32
-SLAB_ROWS = 64
-ENOUGH_ITEMS = 1024  # several for each SM
-KEYS_PER_ENTRY = 4096  # with more keys than this times top_k, segments grow with them
+L2_GROUP_BYTES = 24 << 20  # an L2 group's queries, output gradients and sums stay in L2
+ORDERED_SLOTS = 1 << 14  # bounds the quadratic work of ordering an L2 group's pairs
+MAX_CHUNK_THREADS = 1 << 24  # keeps every index into a query chunk's tables within int32
+GATHERED_TILE_ROWS = 64
+ENOUGH_WORK_ITEMS = 1024  # several for each SM
+KEYS_PER_ENTRY = 4096  # with more keys than this times top_k, L2 groups grow with them
 
 
 class PairCosts(NamedTuple):
@@ -31,22 +31,24 @@ class PairCosts(NamedTuple):
 
     sum_bytes: int  # of float32 query gradients, for one pair
     slot_bytes: int  # that L2 should hold for one slot
-    item_slabs: tuple[int, int]  # fewer load and flush their keys more often; more balance worse
+    work_item_gathered_tiles: tuple[
+        int, int
+    ]  # fewer load and flush their keys more often; more balance worse
 
 
 @dataclasses.dataclass(frozen=True)
 class PairSchedule:
-    """A pass plans and computes some consecutive segments, each a range of slots."""
+    """A query chunk plans and computes some consecutive L2 groups, each a range of slots."""
 
     problem: Problem
     costs: PairCosts
     deterministic: bool
-    segment_slots: int
-    pass_segments: int = 1
+    l2_group_slots: int
+    chunk_l2_groups: int = 1
 
     @property
-    def pass_slots(self) -> int:
-        return self.segment_slots * self.pass_segments
+    def chunk_slots(self) -> int:
+        return self.l2_group_slots * self.chunk_l2_groups
 
     @property
     def parts(self) -> int:
@@ -54,66 +56,71 @@ class PairSchedule:
         return self.problem.top_k if self.deterministic else 1
 
     @property
-    def segment_buckets(self) -> int:
-        """Twice the blocks that a segment can name. Each sequence may add a partial one."""
-        problem, slots = self.problem, self.segment_slots
+    def l2_group_buckets(self) -> int:
+        """Twice the blocks that an L2 group can name. Each sequence may add a partial one."""
+        problem, slots = self.problem, self.l2_group_slots
         head_rows = ceil_div(slots - 1, problem.queries) + 1
         blocks = head_rows * ceil_div(problem.keys, problem.block_size) + slots
         return 2 * min(blocks, slots * problem.top_k)
 
     @property
-    def item_pairs(self) -> int:
+    def work_item_pairs(self) -> int:
         problem = self.problem
         blocks = min(problem.top_k, ceil_div(problem.keys, problem.block_size))
-        slabs = self.pass_slots * blocks * problem.group // SLAB_ROWS
-        slabs = min(max(slabs // ENOUGH_ITEMS, self.costs.item_slabs[0]), self.costs.item_slabs[1])
-        return slabs * SLAB_ROWS // problem.group
+        gathered_tiles = self.chunk_slots * blocks * problem.group // GATHERED_TILE_ROWS
+        gathered_tiles = min(
+            max(gathered_tiles // ENOUGH_WORK_ITEMS, self.costs.work_item_gathered_tiles[0]),
+            self.costs.work_item_gathered_tiles[1],
+        )
+        return gathered_tiles * GATHERED_TILE_ROWS // problem.group
 
     @property
-    def segment_items(self) -> int:
-        return self.segment_buckets + self.segment_slots * self.problem.top_k // self.item_pairs
+    def l2_group_work_items(self) -> int:
+        return (
+            self.l2_group_buckets + self.l2_group_slots * self.problem.top_k // self.work_item_pairs
+        )
 
     def offsets(self) -> dict[str, int]:
-        """Where each table starts in the workspace. Those before "items" start as zero."""
-        entries, segments = self.pass_slots * self.problem.top_k, self.pass_segments
-        sums = self.pass_slots * self.parts + 1  # rows come in twos
+        """Where each table starts in the workspace. Those before "work items" start as zero."""
+        entries, l2_groups = self.chunk_slots * self.problem.top_k, self.chunk_l2_groups
+        sums = self.chunk_slots * self.parts + 1  # rows come in twos
         return lay_out(
-            segments=4 * segments * SEGMENT_WORDS,
-            buckets=4 * segments * self.segment_buckets * BUCKET_WORDS,
-            items=4 * segments * self.segment_items * ITEM_WORDS,
+            l2_groups=4 * l2_groups * L2_GROUP_WORDS,
+            buckets=4 * l2_groups * self.l2_group_buckets * BUCKET_WORDS,
+            work_items=4 * l2_groups * self.l2_group_work_items * WORK_ITEM_WORDS,
             places=8 * entries,
             pairs=4 * entries * PAIR_WORDS,
             pair_entries=4 * entries * self.deterministic,
-            statistics=self.pass_slots * self.problem.group * STATISTICS_BYTES,
+            statistics=self.chunk_slots * self.problem.group * STATISTICS_BYTES,
             query_sums=sums * self.costs.sum_bytes,
         )
 
 
-def _segment_slots(problem: Problem, costs: PairCosts, deterministic: bool) -> int:
-    """Every segment flushes all the keys again; long ones add to sums that L2 does not hold."""
+def _l2_group_slots(problem: Problem, costs: PairCosts, deterministic: bool) -> int:
+    """Every L2 group flushes all the keys again; long ones add to sums that L2 does not hold."""
     if deterministic:
         return ORDERED_SLOTS
     growth = max(1, problem.keys / (KEYS_PER_ENTRY * problem.top_k))
-    return int(SEGMENT_BYTES * growth) // costs.slot_bytes
+    return int(L2_GROUP_BYTES * growth) // costs.slot_bytes
 
 
 def make_pair_schedule(
     problem: Problem, costs: PairCosts, deterministic: bool, budget: int
 ) -> PairSchedule:
-    """Two segments may add to the same keys, so a deterministic pass has only one."""
+    """Two L2 groups may add to the same keys, so a deterministic query chunk has only one."""
     slots = problem.batch * problem.kv_heads * problem.queries
-    most = MAX_PASS_THREADS // max(problem.top_k, problem.group // 4)
+    most = MAX_CHUNK_THREADS // max(problem.top_k, problem.group // 4)
 
-    def schedule(pass_slots: int) -> PairSchedule:
-        longest = _segment_slots(problem, costs, deterministic)
-        segments = 1 if deterministic else ceil_div(pass_slots, longest)
-        size = min(longest, ceil_div(pass_slots, segments))
-        return PairSchedule(problem, costs, deterministic, size, segments)
+    def schedule(chunk_slots: int) -> PairSchedule:
+        longest = _l2_group_slots(problem, costs, deterministic)
+        l2_groups = 1 if deterministic else ceil_div(chunk_slots, longest)
+        size = min(longest, ceil_div(chunk_slots, l2_groups))
+        return PairSchedule(problem, costs, deterministic, size, l2_groups)
 
-    pass_slots = even_share(slots, most)
-    while (size := schedule(pass_slots).offsets()["end"]) > budget:
-        if pass_slots == 1:
+    chunk_slots = even_share(slots, most)
+    while (size := schedule(chunk_slots).offsets()["end"]) > budget:
+        if chunk_slots == 1:
             raise too_little_workspace(size, budget)
-        fewer = max(1, min(pass_slots - 1, math.floor(pass_slots * budget / size)))
-        pass_slots = even_share(slots, fewer)
-    return schedule(pass_slots)
+        fewer = max(1, min(chunk_slots - 1, math.floor(chunk_slots * budget / size)))
+        chunk_slots = even_share(slots, fewer)
+    return schedule(chunk_slots)

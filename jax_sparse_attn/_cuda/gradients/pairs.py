@@ -18,22 +18,30 @@ def check_key_slots(problem: Problem) -> int:
     return slots
 
 
-def plan_passes(
+def plan_chunks(
     program: Program, target: Target, schedule: PairSchedule, shared: dict[str, Any]
 ) -> Iterator[dict[str, Any]]:
-    """Plan each pass, and then yield its kernel parameters. `shared` holds the buffers."""
+    """Plan each query chunk, and then yield its kernel parameters. `shared` holds the buffers."""
     problem, offsets = schedule.problem, schedule.offsets()
     total = problem.batch * problem.kv_heads * problem.queries
-    sizes = ("segment_slots", "segment_buckets", "segment_items", "item_pairs", "parts")
+    sizes = (
+        "l2_group_slots",
+        "l2_group_buckets",
+        "l2_group_work_items",
+        "work_item_pairs",
+        "parts",
+    )
     values = shared | problem.values() | {name: getattr(schedule, name) for name in sizes}
     values |= {name: shared["workspace"].plus(offset) for name, offset in offsets.items()}
     values = dict.fromkeys(("per_entry", "deterministic"), schedule.deterministic) | values
-    for first in range(0, total, schedule.pass_slots):
-        slots = min(schedule.pass_slots, total - first)
-        segments, entries = ceil_div(slots, schedule.segment_slots), slots * problem.top_k
-        buckets = segments * schedule.segment_buckets
-        values |= dict(first_slot=first, slots=slots, segment_count=segments, bucket_count=buckets)
-        program.zero(values["segments"], offsets["items"])
+    for first in range(0, total, schedule.chunk_slots):
+        slots = min(schedule.chunk_slots, total - first)
+        l2_groups, entries = ceil_div(slots, schedule.l2_group_slots), slots * problem.top_k
+        buckets = l2_groups * schedule.l2_group_buckets
+        values |= dict(
+            first_slot=first, slots=slots, l2_group_count=l2_groups, bucket_count=buckets
+        )
+        program.zero(values["l2_groups"], offsets["work_items"])
         steps = [("count_pairs", entries), ("plan_items", buckets), ("place_pairs", entries)]
         steps += [("order_pairs", entries), ("place_pairs", entries)] * schedule.deterministic
         for name, threads in steps:

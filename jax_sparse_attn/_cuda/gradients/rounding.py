@@ -18,7 +18,7 @@ class Rounding:
         self._program, self._kernel = program, target.kernel("round_gradients", dtype=dtype)
 
     def queries(self, values: dict[str, Any], gradient: str, scale: float) -> None:
-        """Those of one pass."""
+        """Those of one query chunk."""
         self._launch(values, "query_sums", gradient, scale)
 
     def keys(self, values: dict[str, Any], sums: str, gradient: str, scale: float) -> None:

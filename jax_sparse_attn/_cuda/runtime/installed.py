@@ -34,7 +34,7 @@ class Kernel(NamedTuple):
 
 
 def register_cubin(native: Any, kernel: Kernel, cubin: bytes) -> None:
-    keys = ("symbol", "threads", "shared_bytes", "blocks_per_sm")
+    keys = ("symbol", "threads", "shared_bytes", "ctas_per_sm")
     sizes = [PARAMETER_BYTES[kind] for kind in parameter_kinds(kernel.variant.signature).values()]
     launch, driver = [kernel.manifest[key] for key in keys], OLDEST_DRIVERS[kernel.variant.arch]
     native.register_kernel(kernel.handle, cubin, *launch, sizes, *driver)

@@ -77,10 +77,10 @@ class Program:
     def zero(self, place: Place, size: int) -> None:
         self._words += (_Word.FILL, *place, size, 0)
 
-    def launch(self, kernel: Kernel, blocks: int, values: dict[str, Any]) -> None:
+    def launch(self, kernel: Kernel, ctas: int, values: dict[str, Any]) -> None:
         """Launch with the `values` that the kernel's signature names.
 
-        The handler cuts a persistent kernel's `blocks` to what the device runs at once.
+        The handler cuts a persistent kernel's `ctas` to what the device runs at once.
         """
         self._launches += 1
         if self._launches > MAX_LAUNCHES:
@@ -89,7 +89,7 @@ class Program:
                 "raise max_workspace_bytes, or split the queries"
             )
         index = self._kernels.setdefault(kernel.handle, len(self._kernels))
-        self._words += (_Word.LAUNCH, index, blocks)
+        self._words += (_Word.LAUNCH, index, ctas)
         for name, kind in parameter_kinds(kernel.variant.signature).items():
             self._words += _encode(kind, values.get(name) if name in _OPTIONAL else values[name])
 

@@ -14,14 +14,14 @@ from .masks import hide_columns
 class Rows(NamedTuple):
     """A thread's share of the running attention of its two rows."""
 
-    sums: cute.Tensor  # weighted values
-    peak: cute.Tensor  # [2]
-    total: cute.Tensor  # [2]: over this thread's columns only
-    bias: cute.Tensor  # [2]: `softmax.bias_for` the peak
+    acc_o: cute.Tensor  # weighted values
+    row_max: cute.Tensor  # [2]
+    row_sum: cute.Tensor  # [2]: over this thread's columns only
+    bias: cute.Tensor  # [2]: `softmax.bias_for` the max
 
     def rescale(self, factors: Sequence[Float32]) -> None:
-        for i in range(cute.size(self.sums)):
-            self.sums[i] *= factors[i // 2 % 2]
+        for i in range(cute.size(self.acc_o)):
+            self.acc_o[i] *= factors[i // 2 % 2]
 
 
 def filled_pair(value: float) -> cute.Tensor:
@@ -32,7 +32,7 @@ def filled_pair(value: float) -> cute.Tensor:
 
 
 def empty_state() -> tuple[cute.Tensor, cute.Tensor, cute.Tensor]:
-    """The peaks, totals and biases of rows that have attended to nothing."""
+    """The maxima, sums and biases of rows that have attended to nothing."""
     return filled_pair(-ptx.INF), filled_pair(0.0), filled_pair(softmax.LARGE_BIAS)
 
 
@@ -49,12 +49,12 @@ def exponentiate(
     scores: cute.Tensor, scale_log2: Float32, biases: Sequence[Float32]
 ) -> list[Float32]:
     """Turn scores into weights, in place, and return this thread's sum of each row."""
-    totals: dict[int, Float32] = {}
+    row_sums: dict[int, Float32] = {}
     for i in range(cute.size(scores)):
         half = i // 2 % 2
         scores[i] = weight = ptx.exp2(scores[i] * scale_log2 + biases[half])
-        totals[half] = totals[half] + weight if half in totals else weight
-    return [totals[half] for half in HALVES]
+        row_sums[half] = row_sums[half] + weight if half in row_sums else weight
+    return [row_sums[half] for half in HALVES]
 
 
 def _rewrite_rows(
@@ -100,22 +100,24 @@ def biases_from_lse(
     return settle_biases(scores, scale_log2, biases, softmax.below_lse, biases)
 
 
-def _any_outgrows(candidates: Sequence[Float32], peak: cute.Tensor) -> Boolean:
-    moves = [softmax.outgrows(candidates[half], peak[half]) for half in HALVES]
+def _any_outgrows(candidates: Sequence[Float32], row_max: cute.Tensor) -> Boolean:
+    moves = [softmax.outgrows(candidates[half], row_max[half]) for half in HALVES]
     return cute.arch.vote_any_sync(moves[0] | moves[1])
 
 
 @cute.jit
-def raise_peaks(rows: Any, candidates: Sequence[Float32]) -> None:
-    """`rows` is a `Rows`, or another holder of sums with its `rescale`."""
+def raise_row_maxes(rows: Any, candidates: Sequence[Float32]) -> None:
+    """`rows` is a `Rows`, or another holder of accumulators with its `rescale`."""
     for half in range_constexpr(2):  # a row's first keys have nothing to rescale
-        rows.peak[half] = ptx.select(rows.peak[half] == -ptx.INF, candidates[half], rows.peak[half])
+        rows.row_max[half] = ptx.select(
+            rows.row_max[half] == -ptx.INF, candidates[half], rows.row_max[half]
+        )
     # Runs at most once. An `if` would become predicates, and then every step pays for rescaling.
-    while _any_outgrows(candidates, rows.peak):
+    while _any_outgrows(candidates, rows.row_max):
         factors = []
         for half in range_constexpr(2):
-            rows.peak[half], factor = softmax.move_peak(candidates[half], rows.peak[half])
-            rows.total[half] *= factor
+            rows.row_max[half], factor = softmax.move_row_max(candidates[half], rows.row_max[half])
+            rows.row_sum[half] *= factor
             factors.append(factor)
         rows.rescale(factors)
 
@@ -129,23 +131,25 @@ def _shift_large_rows(
     rows: Any, scores: cute.Tensor, scale_log2: Float32, large: Sequence[Boolean]
 ) -> None:
     def logit(score: Float32, half: int) -> Float32:
-        return softmax.below_peak(score, scale_log2, -rows.peak[half]) - softmax.LARGE_BIAS
+        return softmax.below_row_max(score, scale_log2, -rows.row_max[half]) - softmax.LARGE_BIAS
 
     _rewrite_rows(scores, scale_log2, large, logit)
 
 
 @cute.jit
-def follow_peaks(
+def follow_row_maxes(
     rows: Any, scores: cute.Tensor, wanted: Sequence[Any], scale_log2: Float32
 ) -> None:
-    """Peaks rarely move, and until one does a quad need not agree on its candidates."""
+    """Maxima rarely move, and until one does a quad need not agree on its candidates."""
     own = own_logits(scores, scale_log2)
     bounds = [cute.arch.fmax(logit, softmax.LEAST_BOUND) for logit in own]
     if cute.arch.vote_any_sync(needs_care(rows, bounds, wanted)):
-        raise_peaks(rows, [quad_max(softmax.candidate_peak(own[h], wanted[h])) for h in HALVES])
+        raise_row_maxes(
+            rows, [quad_max(softmax.candidate_row_max(own[h], wanted[h])) for h in HALVES]
+        )
         for half in range_constexpr(2):
-            rows.bias[half] = softmax.bias_for(rows.peak[half])
-        large = [wanted[half] & softmax.is_large(rows.peak[half]) for half in HALVES]
+            rows.bias[half] = softmax.bias_for(rows.row_max[half])
+        large = [wanted[half] & softmax.is_large(rows.row_max[half]) for half in HALVES]
         if cute.arch.vote_any_sync(large[0] | large[1]):
             _shift_large_rows(rows, scores, scale_log2, large)
 
@@ -153,14 +157,14 @@ def follow_peaks(
 def weigh(rows: Any, scores: cute.Tensor, wanted: Sequence[Any], scale_log2: Float32) -> None:
     """Turn scores that need no more care into weights, in place."""
     biases = [ptx.select(wanted[half], rows.bias[half], -ptx.INF) for half in HALVES]
-    for half, total in enumerate(exponentiate(scores, scale_log2, biases)):
-        rows.total[half] += total
+    for half, row_sum in enumerate(exponentiate(scores, scale_log2, biases)):
+        rows.row_sum[half] += row_sum
 
 
 def weigh_scores(rows: Any, scores: cute.Tensor, scale_log2: Float32) -> None:
     """One step of the online softmax: turn masked scores into weights, in place."""
     wanted = [Boolean(True)] * 2
-    follow_peaks(rows, scores, wanted, scale_log2)
+    follow_row_maxes(rows, scores, wanted, scale_log2)
     weigh(rows, scores, wanted, scale_log2)
 
 
@@ -179,20 +183,24 @@ def softmax_step(
         hide_columns(scores, limits, holes, -ptx.INF)
     bounds = [softmax.upper_bound(row_values(scores, half)) * scale_log2 for half in HALVES]
     if cute.arch.vote_any_sync(needs_care(rows, bounds, wanted)):
-        follow_peaks(rows, scores, wanted, scale_log2)
+        follow_row_maxes(rows, scores, wanted, scale_log2)
     weigh(rows, scores, wanted, scale_log2)
 
 
-def normalizer(peak: Float32, total: Float32) -> tuple[Float32, Float32]:
-    """A row's 1 / total and its lse in units of log2, given this thread's share of the total."""
-    total = quad_sum(total)
-    return ptx.select(total == 0.0, 0.0, cute.arch.rcp_approx(total)), peak + ptx.log2(total)
+def normalizer(row_max: Float32, row_sum: Float32) -> tuple[Float32, Float32]:
+    """A row's 1 / sum and its lse in units of log2, given this thread's share of the sum."""
+    row_sum = quad_sum(row_sum)
+    return ptx.select(row_sum == 0.0, 0.0, cute.arch.rcp_approx(row_sum)), row_max + ptx.log2(
+        row_sum
+    )
 
 
 def softmax_block(scores: cute.Tensor, scale_log2: Float32) -> list[tuple[Float32, Float32]]:
     """Turn the scores of a lone block into weights, and return each row's `normalizer`."""
     own = own_logits(scores, scale_log2)
-    peaks = [quad_max(softmax.candidate_peak(logit, True)) for logit in own]
-    biases = settle_biases(scores, scale_log2, [-peak for peak in peaks], softmax.below_peak, own)
-    totals = exponentiate(scores, scale_log2, biases)
-    return [normalizer(peaks[half], totals[half]) for half in HALVES]
+    row_maxes = [quad_max(softmax.candidate_row_max(logit, True)) for logit in own]
+    biases = settle_biases(
+        scores, scale_log2, [-row_max for row_max in row_maxes], softmax.below_row_max, own
+    )
+    row_sums = exponentiate(scores, scale_log2, biases)
+    return [normalizer(row_maxes[half], row_sums[half]) for half in HALVES]

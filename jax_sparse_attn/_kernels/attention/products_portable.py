@@ -1,8 +1,8 @@
-"""Attention to one chunk of 64 keys, by a block of four warps with 16 rows each.
+"""Attention to one chunk of 64 keys, by a CTA of four warps with 16 rows each.
 
 Shared memory is one tile of keys and one of values, which first stages the queries. The
 values load while Q @ K.T runs, and the next keys while P @ V does. There is no deeper pipeline:
-several blocks share an SM and hide each other's waits.
+several CTAs share an SM and hide each other's waits.
 """
 
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from cutlass import Boolean, Int32, cute
 
 from ..cache import block_copies
 from ..cache.pages import PIECE, Chunk, locate
-from ..cache.reader import Widener
+from ..cache.reader import CacheReader
 from ..hardware import cta, fragments, gather, mma
 from ..variant import Variant
 from . import online_softmax
@@ -23,7 +23,7 @@ ROWS = 64
 uniform = cute.arch.make_warp_uniform  # lets a value live in the warp's uniform registers
 
 
-class Products(Widener):
+class Products(CacheReader):
     """The base of the kernels that walk chunks of keys."""
 
     threads = 128
@@ -34,7 +34,7 @@ class Products(Widener):
         self.row_bytes = mma.row_bytes(self.head_dim)
         self.tile_bytes = CHUNK * self.row_bytes
         self.shared_bytes = 2 * self.tile_bytes
-        self.blocks_per_sm = 2 if self.head_dim == 128 else 3  # what the registers allow
+        self.ctas_per_sm = 2 if self.head_dim == 128 else 3  # what the registers allow
 
     def allocate(self) -> Int32:
         """The address of the key tile; the value tile follows it."""
@@ -57,16 +57,16 @@ class Products(Widener):
         if self.format:
             cute.arch.sync_warp()
             first = PIECE * cta.warp_number()
-            self.widen_rows(p, name, (first, first + PIECE, 8), mma.place(self.head_dim), tile)
+            self.dequantize_rows(p, name, (first, first + PIECE, 8), mma.place(self.head_dim), tile)
         cute.arch.sync_threads()
 
     def begin(self, p: Any, tiles: Int32, sources: Int32, first: Chunk) -> list[Int32]:
         """Load the first keys and the queries, whose rows lanes 0 to 15 name, and return those."""
-        strip = tiles + self.tile_bytes + cta.warp_number() * 16 * self.row_bytes
+        warp_tile = tiles + self.tile_bytes + cta.warp_number() * 16 * self.row_bytes
         cute.arch.sync_threads()  # the previous values have been read
-        gather.gather_strip(p.query, sources, self.head_dim, strip)
+        gather.gather_warp_tile(p.query, sources, self.head_dim, warp_tile)
         self.load_chunk(p, "key", first, tiles)
-        return gather.read_strip(self.head_dim, strip)
+        return gather.read_warp_tile(self.head_dim, warp_tile)
 
     @cute.jit
     def attend(
@@ -94,4 +94,4 @@ class Products(Widener):
             online_softmax.softmax_step(rows, scores, wanted, limits, holes, p.scale_log2)
             weights = fragments.round_weights(scores, self.values.dtype)
             values = mma.Tile(tiles + self.tile_bytes, self.head_dim, self.values.dtype)
-            mma.add_product(rows.sums, weights, values)
+            mma.add_product(rows.acc_o, weights, values)

@@ -21,8 +21,8 @@ class Products(SwizzledTiles):
         return result
 
     def weigh_values(
-        self, sums: cute.Tensor, weights: Sequence[Int32], value: Int32, accumulate: bool
+        self, acc_o: cute.Tensor, weights: Sequence[Int32], value: Int32, accumulate: bool
     ) -> None:
-        """`sums` (+)= P @ V."""
-        wgmma.start(sums, weights, self.transposed_values(value), accumulate)
+        """`acc_o` (+)= P @ V."""
+        wgmma.start(acc_o, weights, self.transposed_values(value), accumulate)
         wgmma.wait()

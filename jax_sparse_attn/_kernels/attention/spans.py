@@ -7,7 +7,7 @@ from cutlass import Int32, cute
 
 
 @cute.jit
-def find_run(p: Any, first: Int32, begin: Int32, last: Int32) -> tuple[Int32, Int32, Int32]:
+def find_span(p: Any, first: Int32, begin: Int32, last: Int32) -> tuple[Int32, Int32, Int32]:
     """Where the sequence at token `begin` ends, at most `last`; its start; the most keys it sees.
 
     Tokens count from `first`. Call from a whole warp.

@@ -1,7 +1,8 @@
-"""Key-stationary backward: hold a block and its gradients, and walk an item's rows, 32 a slab.
+"""Key-stationary backward: hold a block and its gradients, and walk a work item's rows.
 
-The grid is persistent; gradients/work_items.py says how it claims items. Each warp holds dK and dV
-of 16 keys, and then computes a share of the slab's dQ while the next slab's rows arrive.
+The grid is persistent; gradients/work_items.py says how it claims work. A gathered tile is 32 rows.
+Each warp holds dK and dV of 16 keys, and then computes a share of the tile's dQ while the next
+tile's rows arrive.
 """
 
 from typing import Any
@@ -13,7 +14,7 @@ from ..attention import softmax
 from ..cache import block_copies
 from ..cache.pages import Chunk
 from ..gradients import accumulate, work_items
-from ..gradients.work_items import ITEM_BYTES, Item, Row
+from ..gradients.work_items import WORK_ITEM_BYTES, Row, WorkItem
 from ..hardware import cta, fragments, gather, mma, ptx
 from ..variant import Variant, capability
 from . import score_gradients
@@ -29,15 +30,15 @@ class Kernel(ptx.Static):
         self.dtype = ptx.DTYPES[variant.dtype]
         self.head_dim, self.block_size = variant.head_dim, variant.block_size
         self.warps = self.block_size // 16
-        self.threads, self.blocks_per_sm = 32 * self.warps, 8 // self.warps
+        self.threads, self.ctas_per_sm = 32 * self.warps, 8 // self.warps
         self.how = "vectors" if capability(variant.arch) >= 90 else "scalars"
         shapes = [(self.block_size, self.head_dim)] * 2 + [(ROWS, self.head_dim)] * 2
         self.tiles, self.columns_at = [], 0
         for rows, columns in [*shapes, (self.block_size, ROWS)]:
             self.tiles.append((self.columns_at, columns))
             self.columns_at += rows * mma.row_bytes(columns)
-        self.item_at = self.columns_at + ROWS * COLUMN_BYTES
-        self.shared_bytes = self.item_at + ITEM_BYTES
+        self.work_item_at = self.columns_at + ROWS * COLUMN_BYTES
+        self.shared_bytes = self.work_item_at + WORK_ITEM_BYTES
 
     def tile(self, base: Int32, which: int) -> mma.Tile:
         offset, columns = self.tiles[which]
@@ -48,16 +49,16 @@ class Kernel(ptx.Static):
         base = cta.allocate_bytes(self.shared_bytes, 128)
         warp = cta.warp_number()
         p = p._replace(scale_log2=softmax.scaled(p.scale_log2, p.scale_factor))
-        segment, pairs = Int32(0), Int32(1)
+        l2_group, pairs = Int32(0), Int32(1)
         while pairs > 0:
-            item, segment = work_items.claim_together(p, segment, base + self.item_at)
-            pairs = item.pairs
+            work_item, l2_group = work_items.claim_together(p, l2_group, base + self.work_item_at)
+            pairs = work_item.pairs
             if pairs > 0:
-                self.walk(p, base, warp, item)
+                self.walk(p, base, warp, work_item)
 
     @cute.jit
-    def walk(self, p: Any, base: Int32, warp: Int32, item: Item) -> None:
-        chunk = Chunk(item.first_key, item.keys, item.kv_head)
+    def walk(self, p: Any, base: Int32, warp: Int32, work_item: WorkItem) -> None:
+        chunk = Chunk(work_item.first_key, work_item.keys, work_item.kv_head)
         shape = (self.block_size, self.head_dim)
         for i in range_constexpr(2):
             tile = self.tile(base, _KEY + i).address
@@ -65,12 +66,12 @@ class Kernel(ptx.Static):
             block_copies.copy_block(p, (p.key, p.value)[i], chunk, shape, self.threads, place, tile)
         row = (warp & 1) * 16 + (cute.arch.lane_idx() & 15)
         self.gather(
-            p, base, warp, work_items.move_to_row(p, work_items.read_pair(p, item, row), row)
+            p, base, warp, work_items.move_to_row(p, work_items.read_pair(p, work_item, row), row)
         )
         d_key, d_value = [fragments.zeros(self.head_dim) for _ in range(2)]
-        for _ in cutlass.range(0, item.pairs * p.group, ROWS, unroll=1):
+        for _ in cutlass.range(0, work_item.pairs * p.group, ROWS, unroll=1):
             row += ROWS
-            pair = work_items.read_pair(p, item, row)
+            pair = work_items.read_pair(p, work_item, row)
             cute.arch.cp_async_wait_group(0)
             cute.arch.sync_threads()
             self.add_d_keys(p, base, warp, d_key, d_value)
@@ -80,17 +81,17 @@ class Kernel(ptx.Static):
             self.add_d_query(p, base, warp, targets)
         cute.arch.cp_async_wait_group(0)
         sums = [(p.key_sums, d_key), (p.value_sums, d_value)]
-        accumulate.flush_keys(p, item, 16 * warp, sums, self.warps, self.how)
+        accumulate.flush_keys(p, work_item, 16 * warp, sums, self.warps, self.how)
 
     @cute.jit
     def gather(self, p: Any, base: Int32, warp: Int32, row: Row) -> None:
         """Warps 0 and 1 copy the queries and the columns, warps 2 and 3 the output gradients."""
-        strip = self.tile(base, _QUERY).at(16 * warp).address
+        warp_tile = self.tile(base, _QUERY).at(16 * warp).address
         if warp < 2:
             Columns(base + self.columns_at, ROWS).write(p, 16 * warp, row)
         if warp < 4:
             array = ptx.select(warp < 2, p.query, p.d_output)
-            gather.gather_strip(array, row.query, self.head_dim, strip)
+            gather.gather_warp_tile(array, row.query, self.head_dim, warp_tile)
 
     def add_d_keys(
         self, p: Any, base: Int32, warp: Int32, d_key: cute.Tensor, d_value: cute.Tensor

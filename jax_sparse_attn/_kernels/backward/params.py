@@ -6,7 +6,7 @@ from ..params import Address, Float, Int, Table, TensorMap
 
 
 class AttendBackward(NamedTuple):
-    """Holds one item's block, walks its pairs, and adds to the three sums."""
+    """Holds one work item's block, walks its pairs, and adds to the three sums."""
 
     key_map: TensorMap
     value_map: TensorMap
@@ -19,11 +19,11 @@ class AttendBackward(NamedTuple):
     key_sums: Address
     value_sums: Address
     buckets: Table
-    segments: Table
-    items: Table
+    l2_groups: Table
+    work_items: Table
     pairs: Table
-    segment_count: Int
-    segment_items: Int
+    l2_group_count: Int
+    l2_group_work_items: Int
     kv_heads: Int
     group: Int
     deterministic: Int

@@ -1,7 +1,7 @@
 """The backward pass between its products, on transposed accumulators.
 
-A warp holds a strip of 16 keys, and the columns are query rows. Shared memory holds five numbers
-for each column; prepare_rows.py explains the bias, the delta and the share.
+A warp holds a warp tile of 16 keys, and the columns are query rows. Shared memory holds five
+numbers for each column; prepare_rows.py explains the bias, the delta and the share.
 """
 
 from collections.abc import Iterator
@@ -21,7 +21,7 @@ _BIAS, _DELTA, _SHARE, _LIMIT, _SUMS = range(5)
 
 
 class Columns(NamedTuple):
-    """The numbers about a slab's rows, as five lists."""
+    """The numbers about a gathered tile's rows, as five lists."""
 
     address: Int32
     size: int
@@ -57,7 +57,7 @@ class Columns(NamedTuple):
         return softmax.is_large(biases[0]) | softmax.is_large(biases[-1])
 
     def sum_rows(self, first: Int32) -> list[Int32]:
-        """Where the query gradients go, for each half of the strip of rows at `first`."""
+        """Where the query gradients go, for each half of the warp tile of rows at `first`."""
         row = first + (ptx.fresh("laneid") >> 2)
         return [ptx.load_shared(self._at(_SUMS, row + 8 * half))[0] for half in HALVES]
 
@@ -81,7 +81,7 @@ def _add_biases(scores: cute.Tensor, address: Int32, scale_log2: Float32) -> Non
 
 @cute.jit
 def recompute_weights(p: Any, scores: cute.Tensor, address: Int32, first_key: Int32) -> None:
-    """Turn the scores of the strip at the block's `first_key` into weights, in place."""
+    """Turn the scores of the warp tile at the block's `first_key` into weights, in place."""
     least = Columns(address, 2 * cute.size(scores)).least_limit()
     large = Columns(address, 2 * cute.size(scores)).has_large_bias()
     _add_biases(scores, address, p.scale_log2)
@@ -100,8 +100,8 @@ def _operands(
     deltas, shares = columns.each(_DELTA), columns.each(_SHARE) if has_sinks else repeat(1.0)
     for i, word in enumerate(weights):
         pair = [(w, next(shares), next(deltas)) for w in ptx.unpack(dtype, [word])]
-        slopes = [w * (s * d_weights[2 * i + j] - delta) for j, (w, s, delta) in enumerate(pair)]
-        d_scores += ptx.pack(dtype, slopes)
+        products = [w * (s * d_weights[2 * i + j] - delta) for j, (w, s, delta) in enumerate(pair)]
+        d_scores += ptx.pack(dtype, products)
         shared += ptx.pack(dtype, [w * s for w, s, _ in pair]) if has_sinks else [word]
     return shared, d_scores
 

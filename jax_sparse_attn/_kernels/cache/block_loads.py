@@ -1,8 +1,8 @@
-"""Fill a ring's slots with blocks of keys or values, from a cache of any format.
+"""Fill a pipeline's stages with blocks of keys or values, from a cache of any format.
 
-One warp starts the TMA loads. From a 16-bit cache they complete the slot. A quantized block lands
-in its tile's first panel and signals `fetched`; the *wideners* then share its rows, widen them in
-place and complete the slot. So they never wait for memory while the loader is ahead.
+One warp starts the TMA loads. From a 16-bit cache they complete the stage. A quantized block lands
+in its tile's first panel and signals `fetched`; the *dequantizers* then share its rows, dequantize
+them in place and complete the stage. So they never wait for memory while the loader is ahead.
 """
 
 import functools
@@ -13,7 +13,7 @@ import cutlass
 from cutlass import Constexpr, Int32, Int64, Uint32, cute, range_constexpr
 
 from ..hardware import ptx
-from ..hardware.pipeline import Ring, arrive_after_copies, expect_bytes
+from ..hardware.pipeline import Pipeline, arrive_after_copies, expect_bytes
 from ..hardware.swizzle import chunk_offset
 from ..hardware.tma import load_box
 from .pages import Chunk, locate
@@ -21,7 +21,7 @@ from .reader import SCALES
 from .tiles import SwizzledTiles
 
 Parts = tuple[Chunk, Int32]  # from `locate_parts`
-Targets = Mapping[str, Int32]  # the tiles of one slot, by "key" or "value"
+Targets = Mapping[str, Int32]  # the tiles of one stage, by "key" or "value"
 
 
 @cute.jit
@@ -83,15 +83,15 @@ def locate_parts(p: Any, chunk: Chunk, rows: int) -> tuple[Chunk, Int32]:
     return locate(p, inside.after(cute.arch.lane_idx() * size), size), size
 
 
-def barrier_count(tiles: SwizzledTiles, slots: int) -> int:
-    return slots * (3 if tiles.format else 2)
+def barrier_count(tiles: SwizzledTiles, stages: int) -> int:
+    return stages * (3 if tiles.format else 2)
 
 
-def initialize(tiles: SwizzledTiles, ring: Ring, consumers: Any, wideners: int) -> None:
-    """Call from one thread. `wideners` only counts for a quantized cache."""
-    ring.initialize(consumers, wideners if tiles.format else 1)
-    for turn in range(ring.barriers.shape[0] if tiles.format else 0):
-        cute.arch.mbarrier_init(ring.fetched(turn), 33 if tiles.format == "nvfp4" else 1)
+def initialize(tiles: SwizzledTiles, pipeline: Pipeline, consumers: Any, dequantizers: int) -> None:
+    """Call from one thread. `dequantizers` only counts for a quantized cache."""
+    pipeline.initialize(consumers, dequantizers if tiles.format else 1)
+    for turn in range(pipeline.barriers.shape[0] if tiles.format else 0):
+        cute.arch.mbarrier_init(pipeline.fetched(turn), 33 if tiles.format == "nvfp4" else 1)
 
 
 @cute.jit
@@ -108,24 +108,32 @@ def _copy_scales(p: Any, name: Constexpr, rows: Constexpr, parts: Parts, tile: I
 
 
 def load(
-    p: Any, tiles: SwizzledTiles, parts: Parts, targets: Targets, ring: Ring, turn: Int32
+    p: Any, tiles: SwizzledTiles, parts: Parts, targets: Targets, pipeline: Pipeline, turn: Int32
 ) -> None:
-    """Call from a whole warp, once the slot is empty."""
-    arrived = ring.fetched(turn) if tiles.format else ring.full(turn)
+    """Call from a whole warp, once the stage is empty."""
+    arrived = pipeline.fetched(turn) if tiles.format else pipeline.full(turn)
     load_block(p, *parts, (tiles.block_size, tiles.data_bytes), targets, arrived)
     if tiles.format == "nvfp4":
         for name, tile in targets.items():
             _copy_scales(p, name, tiles.block_size, parts, tile)
-        arrive_after_copies(ring.fetched(turn))
+        arrive_after_copies(pipeline.fetched(turn))
 
 
-def widen(
-    p: Any, tiles: SwizzledTiles, targets: Targets, ring: Ring, turn: Int32, warp: Any, warps: int
+def dequantize(
+    p: Any,
+    tiles: SwizzledTiles,
+    targets: Targets,
+    pipeline: Pipeline,
+    turn: Int32,
+    warp: Any,
+    warps: int,
 ) -> None:
-    """The share of one of `warps` wideners."""
+    """The share of one of `warps` dequantizers."""
     rows = 8 * warp, tiles.block_size, 8 * warps
-    ring.wait_fetched(turn)
+    pipeline.wait_fetched(turn)
     for name, tile in targets.items():
-        tiles.widen_rows(p, name, rows, functools.partial(chunk_offset, tiles.block_size), tile)
+        tiles.dequantize_rows(
+            p, name, rows, functools.partial(chunk_offset, tiles.block_size), tile
+        )
     ptx.fence_async_proxy()
-    ring.publish(turn)
+    pipeline.publish(turn)

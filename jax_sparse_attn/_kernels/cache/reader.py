@@ -1,4 +1,4 @@
-"""Read keys and values in any cache format, and widen them to 16 bits without rounding.
+"""Read keys and values in any cache format, and dequantize them to 16 bits without rounding.
 
 Tensor scales stay out of that: the keys' goes into the softmax's scale, the values' into the
 output.
@@ -32,7 +32,7 @@ def interleave(a: Int32, b: Int32) -> list[Int32]:
     return [permute(a, b, 0x5410), permute(a, b, 0x7632)]
 
 
-class Widener(ptx.Static):
+class CacheReader(ptx.Static):
     """`name` is "key" or "value" throughout. Values and their weights have `values.dtype`."""
 
     def __init__(self, variant: Variant) -> None:
@@ -44,7 +44,7 @@ class Widener(ptx.Static):
         self.mantissa, self.bias = (7, 127) if self.dtype is BFloat16 else (10, 15)
         # fp8 becomes float16 in a quarter of the instructions, and the weights can follow suit.
         halves = self.format == "fp8" and self.dtype is BFloat16
-        self.values = Widener(dataclasses.replace(variant, dtype="float16")) if halves else self
+        self.values = CacheReader(dataclasses.replace(variant, dtype="float16")) if halves else self
 
     def tensor_scale(self, p: Any, name: str) -> Float32 | float:
         if self.format is None:
@@ -83,11 +83,11 @@ class Widener(ptx.Static):
 
     def _from_fp4(self, word: Int32, factor: Int32) -> list[Int32]:
         """A code's three low bits, as a float's lowest exponent and highest mantissa bits."""
-        place, widened = self.mantissa - 1, []
+        place, dequantized = self.mantissa - 1, []
         for byte in range(4):  # each half gets a code in bits 4 to 7, and its sign in those above
             both = permute(word << 4, word, 0xC480 + 0x1111 * byte) << (place - 4)
-            widened.append(self.multiply(both & (0x70007 << place | -0x7FFF8000), factor))
-        return widened
+            dequantized.append(self.multiply(both & (0x70007 << place | -0x7FFF8000), factor))
+        return dequantized
 
     def block_factors(self, scales: Int32) -> Int32:
         """What codes, read as floats with the lowest exponents, need for two block scales."""
@@ -95,7 +95,7 @@ class Widener(ptx.Static):
             self._from_fp8(scales, 0), self._power_of_two(self.bias - 1 - NVFP4_SHIFT)
         )
 
-    def widen(self, raw: Raw) -> list[Int32]:
+    def dequantize(self, raw: Raw) -> list[Int32]:
         """Two channels to a word, in order. NVFP4 comes 32 channels at a time."""
         words, scales = raw
         if self.format == "fp8":
@@ -130,18 +130,18 @@ class Widener(ptx.Static):
         return ptx.load_shared(address, channels * self.bits // 32), scales
 
     @cute.jit
-    def widen_rows(
+    def dequantize_rows(
         self, p: Any, name: Constexpr, rows: Sequence[Any], place: Constexpr, tile: Int32
     ) -> None:
-        """A warp widens eight fetched rows, in place, from each number in `range(*rows)` on.
+        """A warp dequantizes eight fetched rows, in place, from each number in `range(*rows)` on.
 
         `place` gives offsets in the tile, and repeats every eight rows. Keys take the sign of their
         tensor scale, since the softmax's scale must be positive.
         """
         scale = ptx.load_if(True, p.key_scale, Float32(1)) if const_expr(name == "key") else 1.0
-        widener = self if const_expr(name == "key") else self.values
+        reader = self if const_expr(name == "key") else self.values
         for first in cutlass.range(rows[0], rows[1], rows[2], unroll=1):
-            widener._widen_eight(place, tile + place(first & -8, Int32(0)))
+            reader._dequantize_eight(place, tile + place(first & -8, Int32(0)))
         if const_expr(name == "key"):
             if scale <= 0.0:
                 [sign] = ptx.pack(self.dtype, [-Float32(scale < 0.0)] * 2)
@@ -153,7 +153,7 @@ class Widener(ptx.Static):
         (quarter, row), count = ptx.divide(ptx.fresh("laneid"), 8), self.head_dim // 32
         return [start + place(row, count * quarter) ^ 16 * i for i in range(count)]
 
-    def _widen_eight(self, place: Place, start: Int32) -> None:
+    def _dequantize_eight(self, place: Place, start: Int32) -> None:
         (quarter, row), channels = ptx.divide(ptx.fresh("laneid"), 8), self.head_dim // 4
         size = 128 // self.bits
         fetched = [
@@ -161,7 +161,7 @@ class Widener(ptx.Static):
             for i in range(0, channels, size)
         ]
         cute.arch.sync_warp()
-        words = [word for raw in fetched for word in self.widen(raw)]
+        words = [word for raw in fetched for word in self.dequantize(raw)]
         for i, address in enumerate(self._own_vectors(place, start)):
             ptx.store_shared(address, words[4 * i : 4 * i + 4])
 

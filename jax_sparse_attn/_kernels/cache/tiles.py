@@ -4,10 +4,10 @@ from cutlass import Int32, cute
 
 from ..hardware.swizzle import swizzled_tile, transposed
 from ..variant import Variant
-from .reader import Widener
+from .reader import CacheReader
 
 
-class SwizzledTiles(Widener):
+class SwizzledTiles(CacheReader):
     """A variant's tiles, which are [rows, H]."""
 
     def __init__(self, variant: Variant) -> None:

@@ -1,8 +1,8 @@
 """Attention for few queries, at the speed of memory. Each warp takes pieces of 16 keys on its own.
 
-A warp keeps a ring of pieces in flight with cp.async. Plain loads cannot run as far ahead: the
+A warp keeps a pipeline of pieces in flight with cp.async. Plain loads cannot run as far ahead: the
 compiler puts them all on one scoreboard, so waiting for the oldest waits for the newest. At the
-end each ring's memory holds its warp's sums, and the block merges them.
+end each pipeline's memory holds its warp's accumulators, and the CTA merges them.
 """
 
 from typing import Any, NamedTuple
@@ -22,7 +22,7 @@ from .operands import DecodeOperands
 from .params import WARPS
 
 
-class Job(NamedTuple):
+class WorkItem(NamedTuple):
     batch: Int32
     token: Int32  # in [B, T] flattened
     kv_head: Int32
@@ -38,72 +38,78 @@ class Pieces(NamedTuple):
     ahead: Int32  # ... fetched
 
 
-def _this_job(p: Any) -> Job:
-    block = cute.arch.block_idx()[0]
-    reciprocals = p.per_batch_row, p.per_token, p.per_list, p.per_strip
-    batch, token, row, strip = (ptx.divide_by(block, x) for x in reciprocals)
-    first_head = 16 * (strip - row * (p.group + 15 >> 4))
-    return Job(batch, token, row - token * p.kv_heads, first_head, block - strip * p.splits)
+def _this_work_item(p: Any) -> WorkItem:
+    index = cute.arch.block_idx()[0]
+    reciprocals = p.per_batch_row, p.per_token, p.per_list, p.per_warp_tile
+    batch, token, row, warp_tile = (ptx.divide_by(index, x) for x in reciprocals)
+    first_head = 16 * (warp_tile - row * (p.group + 15 >> 4))
+    return WorkItem(
+        batch, token, row - token * p.kv_heads, first_head, index - warp_tile * p.splits
+    )
 
 
 class Kernel(DecodeOperands):
     threads = 32 * WARPS
-    blocks_per_sm = 0
+    ctas_per_sm = 0
 
     def __init__(self, variant: Variant) -> None:
         super().__init__(variant)
-        self.row_bytes = 4 * self.head_dim + 16  # a warp's sums, then its peak and total
+        self.row_bytes = (
+            4 * self.head_dim + 16
+        )  # a warp's accumulators, then its row_max and row_sum
         self.warp_bytes = 16 * self.row_bytes
-        self.stages = min(2, self.warp_bytes // self.slot_bytes)  # with more, SMs end further apart
+        self.stages = min(
+            2, self.warp_bytes // self.stage_bytes
+        )  # with more, SMs end further apart
         self.shared_bytes = WARPS * self.warp_bytes
 
     @cute.jit
     def run(self, p: Any) -> None:
         shared = cta.allocate_bytes(self.shared_bytes, 128)
         warp = cta.warp_number()
-        job, own = _this_job(p), shared + warp * self.warp_bytes
-        first, total = WARPS * job.split + warp, p.top_k << (p.block_shift - 4)
-        pieces = self.begin(p, job, first, total, own)
+        work_item, own = _this_work_item(p), shared + warp * self.warp_bytes
+        first, total = WARPS * work_item.split + warp, p.top_k << (p.block_shift - 4)
+        pieces = self.begin(p, work_item, first, total, own)
         # All else waits until here, when the first pieces are on their way.
-        sink, scale = self.load_sink(p, job), self.tensor_scale(p, "value")
+        sink, scale = self.load_sink(p, work_item), self.tensor_scale(p, "value")
         p, rows = self.rescaled(p), online_softmax.empty_rows(self.head_dim)
         more = cutlass.Boolean(True)
         while more:
             if pieces.waiting != 0:
-                self.walk(p, job, rows, pieces, own)
+                self.walk(p, work_item, rows, pieces, own)
             cute.arch.cp_async_wait_group(0)  # the last fetches write zeros
             cute.arch.sync_warp()
             first += 32 * WARPS * p.splits
             more = first < total
             if more:
-                pieces = self.begin(p, job, first, total, own)
+                pieces = self.begin(p, work_item, first, total, own)
         self.share(rows, own)
         cute.arch.sync_threads()
-        self.finish(p, job, shared, sink, scale)
+        self.finish(p, work_item, shared, sink, scale)
 
-    def load_sink(self, p: Any, job: Job) -> Float32:
-        head = cutlass.min(job.first_head + (cute.arch.thread_idx()[0] >> 3), p.group - 1)
-        head += (job.batch * p.kv_heads + job.kv_head) * p.group
+    def load_sink(self, p: Any, work_item: WorkItem) -> Float32:
+        head = cutlass.min(work_item.first_head + (cute.arch.thread_idx()[0] >> 3), p.group - 1)
+        head += (work_item.batch * p.kv_heads + work_item.kv_head) * p.group
         return ptx.load_if(p.has_sinks != 0, p.sinks + 4 * Int64(head), Float32(-ptx.INF))
 
-    def load_queries(self, p: Any, job: Job) -> tuple[list[Int32], list[Any]]:
-        """The strip as a left operand, and the factor for each half's scores."""
-        heads = [job.first_head + (cute.arch.lane_idx() >> 2) + 8 * half for half in HALVES]
-        first = (job.token * p.kv_heads + job.kv_head) * p.group
+    def load_queries(self, p: Any, work_item: WorkItem) -> tuple[list[Int32], list[Any]]:
+        """The warp tile as a left operand, and the factor for each half's scores."""
+        heads = [work_item.first_head + (cute.arch.lane_idx() >> 2) + 8 * half for half in HALVES]
+        first = (work_item.token * p.kv_heads + work_item.kv_head) * p.group
         (low, a), (high, b) = (self.load_query(p, first + head, head < p.group) for head in heads)
         return [word for pair in zip(low, high, strict=True) for word in pair], [a, b]
 
     @cute.jit
-    def find_piece(self, p: Any, job: Job, piece: Int32, total: Int32) -> Chunk:
+    def find_piece(self, p: Any, work_item: WorkItem, piece: Int32, total: Int32) -> Chunk:
         """Where a piece of the list's keys is in memory, with a count of 0 if it does not count."""
         entry = cutlass.min(piece, total - 1) >> (p.block_shift - 4)
-        entries = list_address(p, job.token * p.kv_heads + job.kv_head)
+        entries = list_address(p, work_item.token * p.kv_heads + work_item.kv_head)
         block = ptx.load(entries + 4 * entry)
-        key_start, visible = p.key_start[job.token], p.visible[job.token]
+        key_start, visible = p.key_start[work_item.token], p.visible[work_item.token]
         listed = (piece < total) & (block >= 0) & (block <= (visible - 1) >> p.block_shift)
         offset = ((block - entry) << p.block_shift) + PIECE * piece
         count = ptx.select(listed, visible - offset, 0)
-        found = locate(p, Chunk(key_start + offset, count, job.kv_head), PIECE)
+        found = locate(p, Chunk(key_start + offset, count, work_item.kv_head), PIECE)
         repeated = cutlass.Boolean(False)
         for first in cutlass.range(0, p.top_k, 16, unroll=1):  # while the page is looked up
             for i in range_constexpr(16):
@@ -133,71 +139,84 @@ class Kernel(DecodeOperands):
     def add_values(self, rows: Rows, weights: list[Int32], values: list[list[Raw]]) -> None:
         low, high = self.value_words(*values[:2]), self.value_words(*values[2:])
         for i, pair in enumerate(zip(low, high, strict=True)):
-            mma.multiply(rows.sums, 8 * i, weights, pair, self.dtype)
+            mma.multiply(rows.acc_o, 8 * i, weights, pair, self.dtype)
 
     @cute.jit
-    def begin(self, p: Any, job: Job, first: Int32, total: Int32, ring: Int32) -> Pieces:
-        """Find this warp's next 32 pieces, and fill the ring with the first of them."""
-        mine = self.find_piece(p, job, first + WARPS * p.splits * cute.arch.lane_idx(), total)
+    def begin(
+        self, p: Any, work_item: WorkItem, first: Int32, total: Int32, pipeline: Int32
+    ) -> Pieces:
+        """Find this warp's next 32 pieces, and fill the pipeline with the first of them."""
+        mine = self.find_piece(p, work_item, first + WARPS * p.splits * cute.arch.lane_idx(), total)
         waiting = cute.arch.vote_ballot_sync(mine.count > 0)
         ahead = waiting
         for stage in cutlass.range(self.stages, unroll=1):  # or later work is scheduled among it
-            self.fetch(p, self.take(mine, ahead), ring + stage * self.slot_bytes)
+            self.fetch(p, self.take(mine, ahead), pipeline + stage * self.stage_bytes)
             ahead &= ahead - 1
         return Pieces(mine, waiting, ahead)
 
     @cute.jit
-    def walk(self, p: Any, job: Job, rows: Rows, pieces: Pieces, ring: Int32) -> None:
-        query, factors = self.load_queries(p, job)
+    def walk(
+        self, p: Any, work_item: WorkItem, rows: Rows, pieces: Pieces, pipeline: Int32
+    ) -> None:
+        query, factors = self.load_queries(p, work_item)
         mine, waiting, ahead = pieces
-        slot = ring
+        stage = pipeline
         while waiting != 0:
             count, following = self.take(mine, waiting).count, self.take(mine, ahead)
             cute.arch.cp_async_wait_group(self.stages - 1)
             cute.arch.sync_warp()
-            keys, values = self.read_keys(slot), self.read_values(slot)
+            keys, values = self.read_keys(stage), self.read_values(stage)
             cute.arch.sync_warp()
-            self.fetch(p, following, slot)
+            self.fetch(p, following, stage)
             scores = self.scores(query, factors, keys, count)
             online_softmax.weigh_scores(rows, scores, p.scale_log2)
             self.add_values(rows, fragments.round_weights(scores, self.dtype), values)
-            waiting, ahead, slot = waiting & waiting - 1, ahead & ahead - 1, slot + self.slot_bytes
-            slot = ptx.select(slot == ring + self.stages * self.slot_bytes, ring, slot)
+            waiting, ahead, stage = (
+                waiting & waiting - 1,
+                ahead & ahead - 1,
+                stage + self.stage_bytes,
+            )
+            stage = ptx.select(stage == pipeline + self.stages * self.stage_bytes, pipeline, stage)
 
-    def share(self, rows: Rows, strip: Int32) -> None:
+    def share(self, rows: Rows, warp_tile: Int32) -> None:
         """Write this warp's state to shared memory, with the channels back in order."""
         lane, size = cute.arch.lane_idx(), self.value_channels
         for half in HALVES:
-            row = strip + ((lane >> 2) + 8 * half) * self.row_bytes
-            sums = fragments.row_values(rows.sums, half)
+            row = warp_tile + ((lane >> 2) + 8 * half) * self.row_bytes
+            acc_o = fragments.row_values(rows.acc_o, half)
             for odd in range(2):
                 for i in range(0, self.head_dim // 8, 4):
                     channel = i // size * 8 * size + (2 * (lane & 3) + odd) * size + i % size
-                    ptx.store_shared(row + 4 * channel, sums[odd::2][i : i + 4])
-            state = [rows.peak[half], fragments.quad_sum(rows.total[half])]
+                    ptx.store_shared(row + 4 * channel, acc_o[odd::2][i : i + 4])
+            state = [rows.row_max[half], fragments.quad_sum(rows.row_sum[half])]
             ptx.store_shared(row + 4 * self.head_dim, state)
 
     @cute.jit
-    def finish(self, p: Any, job: Job, shared: Int32, sink: Float32, scale: Any) -> None:
+    def finish(self, p: Any, work_item: WorkItem, shared: Int32, sink: Float32, scale: Any) -> None:
         """Eight threads merge each row."""
         member, part = ptx.divide(cute.arch.thread_idx()[0], 8)
-        strips = [shared + i * self.warp_bytes + member * self.row_bytes for i in range(WARPS)]
-        states = [ptx.load_shared(at + 4 * self.head_dim, 2, Float32) for at in strips]
-        peak = softmax.largest([Float32(softmax.LOWEST), *(state[0] for state in states)])
-        factors = [ptx.exp2(state[0] - peak) for state in states]
+        warp_tiles = [shared + i * self.warp_bytes + member * self.row_bytes for i in range(WARPS)]
+        states = [ptx.load_shared(at + 4 * self.head_dim, 2, Float32) for at in warp_tiles]
+        row_max = softmax.largest([Float32(softmax.LOWEST), *(state[0] for state in states)])
+        factors = [ptx.exp2(state[0] - row_max) for state in states]
         total = sum([factors[i] * states[i][1] for i in range(WARPS)])
-        share, lse = softmax.finish_row(peak, total, ptx.select(p.splits > 1, -ptx.INF, sink))
+        share, lse = softmax.finish_row(row_max, total, ptx.select(p.splits > 1, -ptx.INF, sink))
         share *= scale
-        live, row = job.first_head + member < p.group, job.token * p.kv_heads + job.kv_head
-        row = Int64(row * p.group + job.first_head + member) * p.splits + job.split
+        live, row = (
+            work_item.first_head + member < p.group,
+            work_item.token * p.kv_heads + work_item.kv_head,
+        )
+        row = Int64(row * p.group + work_item.first_head + member) * p.splits + work_item.split
         for first in range_constexpr(0, self.head_dim, 32):
-            parts = [ptx.load_shared(at + 4 * (first + 4 * part), 4, Float32) for at in strips]
-            sums = [share * sum([factors[w] * parts[w][i] for w in range(WARPS)]) for i in range(4)]
-            sums = [ptx.select(lse == -ptx.INF, 0.0, x) for x in sums]
+            parts = [ptx.load_shared(at + 4 * (first + 4 * part), 4, Float32) for at in warp_tiles]
+            acc_o = [
+                share * sum([factors[w] * parts[w][i] for w in range(WARPS)]) for i in range(4)
+            ]
+            acc_o = [ptx.select(lse == -ptx.INF, 0.0, x) for x in acc_o]
             element = row * self.head_dim + first + 4 * part
-            ptx.store_if(live & (p.splits > 1), p.partials + 4 * element, sums)
+            ptx.store_if(live & (p.splits > 1), p.partials + 4 * element, acc_o)
             ptx.store_if(
-                live & (p.splits == 1), p.output + 2 * element, ptx.pack(self.query_dtype, sums)
+                live & (p.splits == 1), p.output + 2 * element, ptx.pack(self.query_dtype, acc_o)
             )
         ptx.store_if(
             live & (part == 0), ptx.select(p.splits > 1, p.partial_lse, p.lse) + 4 * row, [lse]

@@ -25,16 +25,16 @@ class Kernel(PerThread):
             ptx.load_words_if(live & (i < p.splits), address + 4 * i * p.head_dim)
             for i in range(MAX_SPLITS)
         ]
-        peak = cute.arch.fmax(mine, softmax.LOWEST)
+        row_max = cute.arch.fmax(mine, softmax.LOWEST)
         for i in range_constexpr(5):
-            peak = cute.arch.fmax(peak, cute.arch.shuffle_sync_bfly(peak, 1 << i))
-        weight = ptx.exp2((mine - peak) * ptx.LOG2_E)
+            row_max = cute.arch.fmax(row_max, cute.arch.shuffle_sync_bfly(row_max, 1 << i))
+        weight = ptx.exp2((mine - row_max) * ptx.LOG2_E)
         weights = [cute.arch.shuffle_sync(weight, i) for i in range(MAX_SPLITS)]
-        share, log_total = softmax.finish_row(Float32(0), sum(weights), sink - peak)
-        sums = [
+        share, log_total = softmax.finish_row(Float32(0), sum(weights), sink - row_max)
+        acc_o = [
             share * sum([weights[i] * parts[i][j].bitcast(Float32) for i in range(MAX_SPLITS)])
             for j in range(4)
         ]
         output = p.output + 2 * (Int64(row) * p.head_dim + 4 * lane)
-        ptx.store_if(live, output, ptx.pack(self.dtype, sums))
-        ptx.store_if(live & (lane == 0), p.lse + 4 * Int64(row), [peak + log_total])
+        ptx.store_if(live, output, ptx.pack(self.dtype, acc_o))
+        ptx.store_if(live & (lane == 0), p.lse + 4 * Int64(row), [row_max + log_total])

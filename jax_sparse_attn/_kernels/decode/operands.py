@@ -3,8 +3,8 @@
 A dot product does not care about the order of its channels, so each thread reads whole vectors,
 pairs their channels in whatever way is cheapest, and the queries and the output follow suit.
 
-Quantized formats are cheapest to widen to float16, so their products use that whatever the queries'
-type. Each query row is first scaled by a power of two that brings it into range.
+Quantized formats are cheapest to dequantize to float16, so their products use that whatever the
+queries' type. Each query row is first scaled by a power of two that brings it into range.
 """
 
 import dataclasses
@@ -15,14 +15,14 @@ from cutlass import Float32, Int32, Int64, cute
 
 from ..attention import softmax
 from ..cache.pages import PIECE, Chunk
-from ..cache.reader import Place, Raw, Widener, interleave, permute
+from ..cache.reader import CacheReader, Place, Raw, interleave, permute
 from ..hardware import fragments, ptx
 from ..variant import Variant
 
 _HEADROOM = 2.0**13  # a scaled row's largest value lies between this and twice that
 
 
-class DecodeOperands(Widener):
+class DecodeOperands(CacheReader):
     """`dtype` is that of the products, and `query_dtype` that of the queries and the output."""
 
     def __init__(self, variant: Variant) -> None:
@@ -35,7 +35,7 @@ class DecodeOperands(Widener):
         self.value_channels = min(self.key_channels, 16)
         scale_bytes = self.head_dim // 16 if self.format == "nvfp4" else 0
         self.tile_bytes = PIECE * (self.data_bytes + scale_bytes)
-        self.slot_bytes = 2 * self.tile_bytes
+        self.stage_bytes = 2 * self.tile_bytes
 
     def load_query(self, p: Any, row: Int32, live: Any) -> tuple[list[Int32], Float32 | float]:
         """This thread's share of a row, and the factor that its scores need."""
@@ -68,10 +68,10 @@ class DecodeOperands(Widener):
 
         return place
 
-    def fetch(self, p: Any, piece: Chunk, slot: Int32) -> None:
+    def fetch(self, p: Any, piece: Chunk, stage: Int32) -> None:
         """Start copying a piece's keys and values, as one group of copies."""
         for i, name in enumerate(("key", "value")):
-            self.fetch_piece(p, name, piece, self._place(slot + i * self.tile_bytes))
+            self.fetch_piece(p, name, piece, self._place(stage + i * self.tile_bytes))
         cute.arch.cp_async_commit_group()
 
     def _read_row(self, tile: Int32, row: Int32, channels: int, at: Int32, lanes: int) -> list[Raw]:
@@ -79,12 +79,12 @@ class DecodeOperands(Widener):
         firsts = (at * channels + i for i in range(0, self.head_dim, lanes * channels))
         return [self.read(row, first, channels, self._place(tile)) for first in firsts]
 
-    def read_keys(self, slot: Int32) -> list[list[Raw]]:
+    def read_keys(self, stage: Int32) -> list[list[Raw]]:
         high, low = ptx.divide(cute.arch.lane_idx(), 4)
-        return [self._read_row(slot, high + i, self.key_channels, low, 4) for i in (0, 8)]
+        return [self._read_row(stage, high + i, self.key_channels, low, 4) for i in (0, 8)]
 
-    def read_values(self, slot: Int32) -> list[list[Raw]]:
-        (high, low), tile = ptx.divide(cute.arch.lane_idx(), 4), slot + self.tile_bytes
+    def read_values(self, stage: Int32) -> list[list[Raw]]:
+        (high, low), tile = ptx.divide(cute.arch.lane_idx(), 4), stage + self.tile_bytes
         return [
             self._read_row(tile, 2 * low + i, self.value_channels, high, 8) for i in (0, 1, 8, 9)
         ]
@@ -101,7 +101,7 @@ class DecodeOperands(Widener):
     def key_words(self, row: list[Raw]) -> list[Int32]:
         """In the order of `load_query`."""
         if self.format != "nvfp4":
-            return [word for raw in row for word in self.widen(raw)]
+            return [word for raw in row for word in self.dequantize(raw)]
         [(words, scales)] = row
         factors = interleave(*[self.block_factors(scales)] * 2)
         return [x for i, word in enumerate(words) for x in self._nibbles(word, factors[i // 2])]
@@ -114,7 +114,7 @@ class DecodeOperands(Widener):
             for pair in zip(a[0], b[0], strict=True)
         ]
         if self.format == "fp8":
-            return self.widen(
+            return self.dequantize(
                 ([permute(*pair, s) for pair in pairs for s in (0x5140, 0x7362)], Int32(0))
             )
         words = [word for pair in pairs for word in interleave(*pair)]

@@ -11,7 +11,7 @@ MAX_SPLITS = 32
 
 @reads_cache
 class AttendDecode(NamedTuple):
-    """One block takes 16 query heads of one token, and one split of its list."""
+    """One CTA takes 16 query heads of one token, and one split of its list."""
 
     query: Address
     block_indices: Address
@@ -22,10 +22,10 @@ class AttendDecode(NamedTuple):
     lse: Address
     partials: Address  # float32 [row, split, H], written instead if there are several splits
     partial_lse: Address  # [row, split]
-    per_batch_row: Long  # reciprocals of the number of blocks for one of these
+    per_batch_row: Long  # reciprocals of the number of CTAs for one of these
     per_token: Long
     per_list: Long
-    per_strip: Long
+    per_warp_tile: Long
     kv_heads: Int
     group: Int
     top_k: Int

@@ -8,13 +8,13 @@ from cutlass import Boolean, Constexpr, Int32, Int64, const_expr, cute, range_co
 from ..hardware import ptx
 from ..hardware.fragments import HALVES, first_vector, row_values
 from .params import BUCKET_WORDS, Bucket
-from .work_items import Item
+from .work_items import WorkItem
 
 
-def key_rows(item: Item, first_key: Int32) -> list[Int32]:
-    """For `add_rows`: the key slots of the strip at the block's `first_key`."""
+def key_rows(work_item: WorkItem, first_key: Int32) -> list[Int32]:
+    """For `add_rows`: the key slots of the warp tile at the block's `first_key`."""
     keys = [first_key + (ptx.fresh("laneid") >> 2) + 8 * half for half in HALVES]
-    return [ptx.select(key < item.keys, item.first_key_slot + key, -1) for key in keys]
+    return [ptx.select(key < work_item.keys, work_item.first_key_slot + key, -1) for key in keys]
 
 
 @cute.jit
@@ -59,23 +59,23 @@ def add_query_rows(
 @cute.jit
 def flush_keys(
     p: Any,
-    item: Item,
+    work_item: WorkItem,
     first_key: Int32,
     sums: Sequence[tuple[Int64, cute.Tensor]],
     warps: Constexpr,
     how: Constexpr,
 ) -> None:
-    """Each of `warps` warps adds its strip of keys, from the block's `first_key`, to each array.
+    """Each of `warps` warps adds its 16 keys, from the block's `first_key`, to each array.
 
-    For repeatable results a bucket's items take turns. An item waits only for those claimed
-    before it, which are running, so this cannot deadlock.
+    For repeatable results a bucket's work items take turns. A work item waits only for those
+    claimed before it, which are running, so this cannot deadlock.
     """
-    flushes = ptx.address_of(p.buckets, item.bucket * BUCKET_WORDS + Bucket.FLUSHES)
+    flushes = ptx.address_of(p.buckets, work_item.bucket * BUCKET_WORDS + Bucket.FLUSHES)
     waiting = Boolean(p.deterministic != 0)
     while waiting:
         done = ptx.asm("ld.acquire.gpu.global.b32 $0, [$1];", flushes, outputs=[Int32])[0]
-        waiting = cute.arch.vote_any_sync(done < item.turn * warps)
-    rows = key_rows(item, first_key)
+        waiting = cute.arch.vote_any_sync(done < work_item.turn * warps)
+    rows = key_rows(work_item, first_key)
     for i in range_constexpr(len(sums)):
         add_rows(*sums[i], rows, 2 * cute.size(sums[i][1]), 0, how)
     if p.deterministic != 0:

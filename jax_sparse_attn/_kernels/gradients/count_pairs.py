@@ -29,27 +29,27 @@ class Kernel(PerThread):
                 offset = block << p.block_shift
                 first_key = p.key_start[where.token] + offset
                 name = 1 + where.head_row * p.keys + ptx.divide(first_key, p.keys)[1]
-                bucket = self.find_bucket(p, ptx.divide(slot, p.segment_slots)[0], name)
+                bucket = self.find_bucket(p, ptx.divide(slot, p.l2_group_slots)[0], name)
                 if bucket >= 0:
                     keys = cutlass.min(visible - offset, Int32(1) << p.block_shift)
                     rank = self.join(p, bucket * BUCKET_WORDS, first_key, keys)
             ptx.store_if(True, ptx.address_of(p.places, 2 * ptx.thread_in_grid()), [bucket, rank])
 
     @cute.jit
-    def find_bucket(self, p: CountPairs, segment: Int32, name: Int32) -> Int32:
+    def find_bucket(self, p: CountPairs, l2_group: Int32, name: Int32) -> Int32:
         """Only sequences that overlap, which no `Packing` method makes, can fill the table."""
         mixed = Uint32(name) * Uint32(0x9E3779B1)
         mixed = (mixed ^ (mixed >> 15)) * Uint32(0x85EBCA6B)
-        at = ptx.divide(mixed >> 1, p.segment_buckets)[1]
-        found, tries = Int32(-1), p.segment_buckets
+        at = ptx.divide(mixed >> 1, p.l2_group_buckets)[1]
+        found, tries = Int32(-1), p.l2_group_buckets
         while (found < 0) & (tries > 0):
-            bucket = segment * p.segment_buckets + Int32(at)
+            bucket = l2_group * p.l2_group_buckets + Int32(at)
             word = bucket * BUCKET_WORDS + Bucket.NAME
             owner = p.buckets[word]  # a name never changes, so only a zero can be stale
             if owner == 0:
                 owner = cute.arch.atomic_cas(p.buckets.iterator + word, cmp=Int32(0), val=name)
             found = ptx.select((owner == 0) | (owner == name), bucket, -1)
-            at = ptx.select(at + 1 < p.segment_buckets, at + 1, 0)
+            at = ptx.select(at + 1 < p.l2_group_buckets, at + 1, 0)
             tries -= 1
         return found
 

@@ -1,20 +1,20 @@
 """The parameters of the key-stationary kernels that give gradients, and of their planning.
 
 A *slot* is one token under one key-value head, numbered in the order [B, K, T]; a *key slot* is the
-same for keys. A pass takes a range of slots, and its tables count slots and entries from there.
-Float32 sums are rows in the order of slots, laid out as in hardware/fragments.py.
+same for keys. A query chunk takes a range of slots, and its tables count slots and entries from
+there. Float32 sums are rows in the order of slots, laid out as in hardware/fragments.py.
 """
 
 from typing import NamedTuple
 
 from ..params import Address, Float, Int, Table
 
-BUCKET_WORDS, SEGMENT_WORDS, PAIR_WORDS, ITEM_WORDS = 8, 4, 4, 8
+BUCKET_WORDS, L2_GROUP_WORDS, PAIR_WORDS, WORK_ITEM_WORDS = 8, 4, 4, 8
 STATISTICS_BYTES = 12  # for each row: the bias, the delta and the share, in float32
 
 
 class Bucket:
-    """The words about the pairs of one segment that name one block. All start as zero."""
+    """The words about the pairs of one L2 group that name one block. All start as zero."""
 
     NAME = 0  # 1 + the block's first key slot
     PAIRS = 1
@@ -24,11 +24,11 @@ class Bucket:
     FLUSHES = 5  # warps that have added their key gradients, when that happens in order
 
 
-class Segment:
-    """A segment's counters. All start as zero."""
+class L2Group:
+    """An L2 group's counters. All start as zero."""
 
     PAIRS = 0
-    ITEMS = 1
+    WORK_ITEMS = 1
     CLAIMED = 2
 
 
@@ -38,7 +38,7 @@ class CountPairs(NamedTuple):
     block_indices: Address  # [B, T, K, top_k]
     key_start: Table  # [B, T]
     visible: Table  # [B, T]
-    buckets: Table  # [segment, bucket, BUCKET_WORDS]: a hash table for each segment
+    buckets: Table  # [L2 group, bucket, BUCKET_WORDS]: a hash table for each L2 group
     places: Table  # [entry, 2]: the bucket or -1, and the rank
     first_slot: Int
     slots: Int
@@ -47,24 +47,24 @@ class CountPairs(NamedTuple):
     kv_heads: Int
     top_k: Int
     block_shift: Int
-    segment_slots: Int
-    segment_buckets: Int
+    l2_group_slots: Int
+    l2_group_buckets: Int
 
 
 class PlanItems(NamedTuple):
-    """Gives each bucket its range of pairs, and cuts it into items."""
+    """Gives each bucket its range of pairs, and cuts it into work items."""
 
     buckets: Table
-    segments: Table  # [segment, SEGMENT_WORDS]
-    items: Table  # [segment, item, ITEM_WORDS]
-    bucket_count: Int  # in the pass
+    l2_groups: Table  # [L2 group, L2_GROUP_WORDS]
+    work_items: Table  # [L2 group, work item, WORK_ITEM_WORDS]
+    bucket_count: Int  # in the query chunk
     keys: Int
     kv_heads: Int
     top_k: Int
-    segment_slots: Int
-    segment_buckets: Int
-    segment_items: Int
-    item_pairs: Int
+    l2_group_slots: Int
+    l2_group_buckets: Int
+    l2_group_work_items: Int
+    work_item_pairs: Int
 
 
 class PlacePairs(NamedTuple):
@@ -88,10 +88,10 @@ class PlacePairs(NamedTuple):
 
 
 class OrderPairs(NamedTuple):
-    """Ranks a lone segment's entries by their number, instead of by who came first."""
+    """Ranks a lone L2 group's entries by their number, instead of by who came first."""
 
     buckets: Table
-    segments: Table
+    l2_groups: Table
     places: Table
     pair_entries: Table
 

@@ -14,7 +14,7 @@ class Slot(NamedTuple):
 
 
 def locate_slot(p: Any, slot: Int32) -> Slot:
-    """Find a slot of this pass, given a kernel's parameters."""
+    """Find a slot of this query chunk, given a kernel's parameters."""
     head_row, position = ptx.divide(p.first_slot + slot, p.queries)
     batch, kv_head = ptx.divide(head_row, p.kv_heads)
     token = batch * p.queries + position

@@ -1,7 +1,7 @@
-"""How a key-stationary kernel claims its items, finds their rows and adds up its results.
+"""How a key-stationary kernel claims its work items, finds their rows and adds up its results.
 
-An item is some of a bucket's pairs. Its rows are theirs, G for each, one after another. Items are
-claimed segment by segment, so that all blocks work on queries and sums that L2 holds.
+A work item is some of a bucket's pairs. Its rows are theirs, G for each, one after another. Work
+items are claimed L2 group by L2 group, so that all CTAs work on queries and sums that L2 holds.
 """
 
 from typing import Any, NamedTuple
@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 from cutlass import Int32, cute, range_constexpr
 
 from ..hardware import ptx
-from .params import ITEM_WORDS, PAIR_WORDS, SEGMENT_WORDS, Segment
+from .params import L2_GROUP_WORDS, PAIR_WORDS, WORK_ITEM_WORDS, L2Group
 
-ITEM_BYTES = 4 * ITEM_WORDS
+WORK_ITEM_BYTES = 4 * WORK_ITEM_WORDS
 
 
-class Item(NamedTuple):
+class WorkItem(NamedTuple):
     pairs: Int32  # 0 when the kernel is done
     first_pair: Int32
     first_key: Int32  # in the keys flattened to [rows, K, H]
@@ -22,7 +22,7 @@ class Item(NamedTuple):
     keys: Int32  # to load
     first_key_slot: Int32
     bucket: Int32
-    turn: Int32  # among its bucket's items
+    turn: Int32  # among its bucket's work items
 
 
 class Row(NamedTuple):
@@ -35,41 +35,41 @@ class Row(NamedTuple):
 
 
 @cute.jit
-def claim(p: Any, segment: Int32, shared: Int32) -> Int32:
-    """Copy the next item to shared memory, and return its segment. Call from one thread."""
+def claim(p: Any, l2_group: Int32, shared: Int32) -> Int32:
+    """Copy the next work item to shared memory, and return its L2 group. Call from one thread."""
     found = Int32(-1)
-    while (found < 0) & (segment < p.segment_count):
-        counters = segment * SEGMENT_WORDS
-        count = p.segments[counters + Segment.ITEMS]
-        index = cute.arch.atomic_add(p.segments.iterator + (counters + Segment.CLAIMED), Int32(1))
-        found = ptx.select(index < count, segment * p.segment_items + index, -1)
-        segment += Int32(index >= count)
-    address = ptx.address_of(p.items, found * ITEM_WORDS)
+    while (found < 0) & (l2_group < p.l2_group_count):
+        counters = l2_group * L2_GROUP_WORDS
+        count = p.l2_groups[counters + L2Group.WORK_ITEMS]
+        index = cute.arch.atomic_add(p.l2_groups.iterator + (counters + L2Group.CLAIMED), Int32(1))
+        found = ptx.select(index < count, l2_group * p.l2_group_work_items + index, -1)
+        l2_group += Int32(index >= count)
+    address = ptx.address_of(p.work_items, found * WORK_ITEM_WORDS)
     halves = [ptx.load_words_if(found >= 0, address + offset) for offset in (0, 16)]
     for i in range_constexpr(2):
         ptx.store_shared(shared + 16 * i, halves[i])
-    return segment
+    return l2_group
 
 
-def read_item(shared: Int32) -> Item:
+def read_work_item(shared: Int32) -> WorkItem:
     words = ptx.load_shared(shared, 4) + ptx.load_shared(shared + 16, 4)
-    return Item(*map(cute.arch.make_warp_uniform, words))
+    return WorkItem(*map(cute.arch.make_warp_uniform, words))
 
 
 @cute.jit
-def claim_together(p: Any, segment: Int32, shared: Int32) -> tuple[Item, Int32]:
-    """`claim` for a whole block, which must pass another barrier before it calls this again."""
+def claim_together(p: Any, l2_group: Int32, shared: Int32) -> tuple[WorkItem, Int32]:
+    """`claim` for a whole CTA, which must pass another barrier before it calls this again."""
     if cute.arch.thread_idx()[0] == 0:
-        segment = claim(p, segment, shared)
+        l2_group = claim(p, l2_group, shared)
     cute.arch.sync_threads()
-    return read_item(shared), segment
+    return read_work_item(shared), l2_group
 
 
-def read_pair(p: Any, item: Item, row: Int32) -> Row:
-    """Start reading the pair that holds an item's row. `move_to_row` completes it."""
+def read_pair(p: Any, work_item: WorkItem, row: Int32) -> Row:
+    """Start reading the pair that holds a work item's row. `move_to_row` completes it."""
     pair = ptx.divide(row, p.group)[0]
-    address = ptx.address_of(p.pairs, (item.first_pair + pair) * PAIR_WORDS)
-    return Row(*ptx.load_words_if(pair < item.pairs, address))
+    address = ptx.address_of(p.pairs, (work_item.first_pair + pair) * PAIR_WORDS)
+    return Row(*ptx.load_words_if(pair < work_item.pairs, address))
 
 
 def move_to_row(p: Any, pair: Row, row: Int32) -> Row:

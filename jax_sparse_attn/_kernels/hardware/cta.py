@@ -9,10 +9,10 @@ from . import ptx
 
 
 class PerThread(ptx.Static):
-    """The base of kernels that give each thread one small job."""
+    """The base of kernels that give each thread one small work item."""
 
     threads = 256
-    blocks_per_sm = 0
+    ctas_per_sm = 0
     shared_bytes = 0
 
     def __init__(self, variant: Any) -> None:
@@ -25,7 +25,7 @@ def warp_number() -> Int32:
 
 
 def allocate_bytes(size: int, alignment: int) -> Int32:
-    """The address of the block's shared memory."""
+    """The address of the CTA's shared memory."""
     layout = cute.make_layout(size)
     return ptx.address_of(SmemAllocator().allocate_tensor(Uint8, layout, byte_alignment=alignment))
 

@@ -1,6 +1,6 @@
-"""Attention on accumulators as mma.sync and wgmma lay them out.
+"""Accumulators as mma.sync and wgmma lay them out.
 
-A warp holds a strip of 16 rows. A thread holds rows `lane // 4` and `lane // 4 + 8`, its two
+A warp holds a warp tile of 16 rows. A thread holds rows `lane // 4` and `lane // 4 + 8`, its two
 halves, and in each the columns 8i + 2 * (lane % 4) and the next, as elements 4i + 2 * half and the
 next. The four threads that share a row are a quad.
 """

@@ -29,17 +29,17 @@ def gather_rows(
             ptx.copy_async_if(source >= 0, place(first + lane_row, chunk) + i * tile_bytes, address)
 
 
-def gather_strip(array: Int64, sources: Int32, head_dim: int, tile: Int32) -> None:
+def gather_warp_tile(array: Int64, sources: Int32, head_dim: int, tile: Int32) -> None:
     """Start copying 16 rows to an `mma.Tile`, as one group of copies."""
     gather_rows([array], sources, 16, head_dim, lambda *at: tile + mma.place(head_dim)(*at))
     cute.arch.cp_async_commit_group()
 
 
-def read_strip(head_dim: int, tile: Int32) -> list[Int32]:
-    """Wait for `gather_strip`, and move its rows to registers as an A operand."""
-    strip = mma.Tile(tile, head_dim, None)
+def read_warp_tile(head_dim: int, tile: Int32) -> list[Int32]:
+    """Wait for `gather_warp_tile`, and move its rows to registers as an A operand."""
+    warp_tile = mma.Tile(tile, head_dim, None)
     cute.arch.cp_async_wait_group(0)
     cute.arch.sync_warp()
-    words = [word for k in range(0, head_dim, 16) for word in strip.at(0, k).down()]
+    words = [word for k in range(0, head_dim, 16) for word in warp_tile.at(0, k).down()]
     cute.arch.sync_warp()
     return words

@@ -7,22 +7,22 @@ from cutlass import Int32, cute
 from . import ptx
 
 
-class Ring(NamedTuple):
-    """Slots with a `full` and an `empty` barrier each. Users count their turns from 0 upward.
+class Pipeline(NamedTuple):
+    """Stages with a `full` and an `empty` barrier each. Users count their turns from 0 upward.
 
-    A ring that is filled from a quantized cache has a third, `fetched`, after those.
+    A pipeline that is filled from a quantized cache has a third, `fetched`, after those.
     """
 
-    barriers: cute.Tensor  # [slots, 2]
+    barriers: cute.Tensor  # [stages, 2]
 
-    def slot(self, turn: Int32) -> Int32:
+    def stage(self, turn: Int32) -> Int32:
         return ptx.divide(turn, self.barriers.shape[0])[1]
 
     def _phase(self, turn: Int32) -> Int32:
         return ptx.divide(turn, self.barriers.shape[0])[0] & 1
 
     def full(self, turn: Int32) -> cute.Pointer:
-        return self.barriers.iterator + self.slot(turn)
+        return self.barriers.iterator + self.stage(turn)
 
     def empty(self, turn: Int32) -> cute.Pointer:
         return self.full(turn) + self.barriers.shape[0]
@@ -52,8 +52,8 @@ class Ring(NamedTuple):
         arrive_as_warp(self.empty(turn), arrivals)
 
 
-def make_ring(barriers: cute.Pointer, slots: int) -> Ring:
-    return Ring(cute.make_tensor(barriers, cute.make_layout((slots, 2))))
+def make_pipeline(barriers: cute.Pointer, stages: int) -> Pipeline:
+    return Pipeline(cute.make_tensor(barriers, cute.make_layout((stages, 2))))
 
 
 def _as_warp(instruction: str, barrier: cute.Pointer, count: Any, condition: Any) -> None:

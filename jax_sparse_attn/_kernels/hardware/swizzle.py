@@ -31,7 +31,7 @@ def major_mode(tile: cute.Tensor) -> OperandMajorMode:
     return OperandMajorMode.K if cute.flatten_to_tuple(along_depth)[0] == 1 else OperandMajorMode.MN
 
 
-def store_strip(tile: Int32, first_row: Int32, words: Sequence[Int32]) -> None:
+def store_warp_tile(tile: Int32, first_row: Int32, words: Sequence[Int32]) -> None:
     """Write a left operand of at most 64 columns to a tile's first panel."""
     lane = ptx.fresh("laneid")
     for k in range(0, len(words), 4):

@@ -1,8 +1,8 @@
-"""Tensor memory: its allocation, its fences, and moving strips between it and registers.
+"""Tensor memory: its allocation, its fences, and moving warp tiles between it and registers.
 
 The 16x256b shape gives a thread the same elements as an mma.sync accumulator, and 16x128b takes
 them back as packed pairs, so fragments.py serves this family unchanged. A warp may touch
-only its own quarter of the 128 lanes, which is two strips.
+only its own quarter of the 128 lanes, which is two warp tiles.
 """
 
 from collections.abc import Sequence
@@ -11,11 +11,11 @@ from typing import Any
 from cutlass import Constexpr, Float32, Int32, cute
 
 from . import fragments, ptx
-from .pipeline import Ring
+from .pipeline import Pipeline
 
-COLUMNS = 512  # all of it: for each crew, 128 of scores and then 128 of sums
-CREW_COLUMNS, SUMS = 256, 128
-STRIPS = range(2)
+COLUMNS = 512  # all of it: for each consumer, 128 of scores and then 128 of accumulators
+CONSUMER_COLUMNS, ACC_O = 256, 128
+WARP_TILES = range(2)
 
 
 def fence_before_sync() -> None:
@@ -34,7 +34,7 @@ def sync_threads() -> None:
 
 @cute.jit
 def allocate(word: cute.Tensor, warp: Int32, owner: Constexpr) -> Int32:
-    """Publish the block's barriers, and return the address. Call from all threads.
+    """Publish the CTA's barriers, and return the address. Call from all threads.
 
     The warp `owner` passes it on through a `word` of shared memory, and must `free` it.
     """
@@ -56,39 +56,39 @@ def commit(barrier: cute.Pointer) -> None:
     ptx.asm(f"{{ .reg .pred p; elect.sync _|p, -1; @p {text} }}", barrier.toint())
 
 
-def await_issuer(handoff: Ring, turn: Int32) -> None:
+def await_mma_warp(handoff: Pipeline, turn: Int32) -> None:
     handoff.wait_full(turn)
     fence_after_sync()
 
 
-def await_crew(handoff: Ring, releases: Int32) -> None:
-    """Wait until the crew has called `hand_over` this many times."""
+def await_consumer(handoff: Pipeline, releases: Int32) -> None:
+    """Wait until the consumer has called `hand_over` this many times."""
     handoff.wait_empty(releases)
     fence_after_sync()
 
 
-def hand_over(handoff: Ring) -> None:
-    """Tell the issuer that this warp's loads and stores are done."""
+def hand_over(handoff: Pipeline) -> None:
+    """Tell the MMA warp that this warp's loads and stores are done."""
     fence_before_sync()
     handoff.release(0)
 
 
-def strip_address(crew_address: Int32, first_row: Int32) -> Int32:
-    return crew_address + (first_row << 16)
+def warp_tile_address(consumer_address: Int32, first_row: Int32) -> Int32:
+    return consumer_address + (first_row << 16)
 
 
 def load(addresses: Sequence[Int32], columns: int) -> list[cute.Tensor]:
-    """Read a strip at each address, and wait for them all."""
-    count, strips = columns // 2, []
+    """Read a warp tile at each address, and wait for them all."""
+    count, warp_tiles = columns // 2, []
     shape = f"16x256b.x{columns // 8}"
     text = f"tcgen05.ld.sync.aligned.{shape}.b32 {ptx.operands(0, count)}, [${count}];"
     loaded = [ptx.asm(text, address, outputs=[Float32] * count) for address in addresses]
     ptx.asm("tcgen05.wait::ld.sync.aligned;")
     for values in loaded:
-        strips.append(fragments.accumulator(columns))
+        warp_tiles.append(fragments.accumulator(columns))
         for i, value in enumerate(values):
-            strips[-1][i] = value
-    return strips
+            warp_tiles[-1][i] = value
+    return warp_tiles
 
 
 def _store(address: Int32, shape: str, registers: Sequence[Any]) -> None:

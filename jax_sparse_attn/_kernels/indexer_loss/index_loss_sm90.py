@@ -1,4 +1,4 @@
-"""The indexer's loss, with the teacher's products on wgmma. Two blocks share an SM."""
+"""The indexer's loss, with the teacher's products on wgmma. Two CTAs share an SM."""
 
 import functools
 from collections.abc import Sequence

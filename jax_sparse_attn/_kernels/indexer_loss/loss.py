@@ -1,8 +1,8 @@
 """The indexer's loss or its gradients, key-stationary. A family supplies the teacher's products.
 
-The grid is persistent; gradients/work_items.py says how it claims items. A slab is 64 pairs, 16 for
-each warp. The teacher's heads come one after another, so their mean is an element-wise sum in
-registers.
+The grid is persistent; gradients/work_items.py says how it claims work items. A gathered tile is 64
+pairs, 16 for each warp. The teacher's heads come one after another, so their mean is an
+element-wise sum in registers.
 
 With both softmaxes' lse given, a key adds p * log(p / q) - p + q to the loss. Over all keys the
 last two terms cancel, and with them each key's own derivative is the true one, q - p.
@@ -18,7 +18,7 @@ from ..attention import masks, online_softmax, softmax
 from ..cache import block_copies
 from ..cache.pages import Chunk
 from ..gradients import accumulate, work_items
-from ..gradients.work_items import ITEM_BYTES, Item, Row
+from ..gradients.work_items import WORK_ITEM_BYTES, Row, WorkItem
 from ..hardware import cta, fragments, gather, mma, ptx
 from ..hardware.fragments import HALVES
 from ..variant import Variant, capability
@@ -27,22 +27,22 @@ PAIRS, WARPS = 64, 4
 CHUNK = 64  # keys whose gradients are computed at a time
 
 
-def _with_one_head(p: Any, item: Item) -> Item:
+def _with_one_head(p: Any, work_item: WorkItem) -> WorkItem:
     """All key-value heads share the index keys, and so the sums of their gradients."""
-    head_row, key = ptx.divide(item.first_key_slot, p.keys)
-    return item._replace(first_key_slot=ptx.divide(head_row, p.kv_heads)[0] * p.keys + key)
+    head_row, key = ptx.divide(work_item.first_key_slot, p.keys)
+    return work_item._replace(first_key_slot=ptx.divide(head_row, p.kv_heads)[0] * p.keys + key)
 
 
 def _of_half(value: Int32, half: int) -> Int32:
-    """Lane i has the value for the strip's row i."""
+    """Lane i has the value for the warp tile's row i."""
     return cute.arch.shuffle_sync(value, (ptx.fresh("laneid") >> 2) + 8 * half)
 
 
 class IndexLossKernel(ptx.Static):
-    """Shared memory: the keys, the index keys, each warp's strip of queries, and a chunk's dS."""
+    """Shared memory: the keys, the index keys, four warp tiles of queries, and a chunk's dS."""
 
     threads = 32 * WARPS
-    blocks_per_sm = 2
+    ctas_per_sm = 2
     place_key: Callable[[Int32, Int32], Int32]  # the offset of a row's 16 bytes in the keys' tile
 
     def __init__(self, variant: Variant) -> None:
@@ -50,13 +50,13 @@ class IndexLossKernel(ptx.Static):
         self.dtype, self.block_size = ptx.DTYPES[variant.dtype], variant.block_size
         self.head_dim, self.index_dim = variant.head_dim, variant.index_dim
         self.how = "vectors" if capability(variant.arch) >= 90 else "scalars"
-        self.strip_bytes = 16 * mma.row_bytes(max(self.head_dim, self.index_dim))
+        self.warp_tile_bytes = 16 * mma.row_bytes(max(self.head_dim, self.index_dim))
         self.index_keys_at = self.block_size * mma.row_bytes(self.head_dim)
         index_key_bytes = self.block_size * mma.row_bytes(self.index_dim)
-        self.strips_at = self.index_keys_at + index_key_bytes
-        self.slopes_at = self.strips_at + WARPS * self.strip_bytes
-        self.item_at = self.slopes_at + PAIRS * mma.row_bytes(CHUNK)
-        self.shared_bytes = self.item_at + ITEM_BYTES
+        self.warp_tiles_at = self.index_keys_at + index_key_bytes
+        self.d_scores_at = self.warp_tiles_at + WARPS * self.warp_tile_bytes
+        self.work_item_at = self.d_scores_at + PAIRS * mma.row_bytes(CHUNK)
+        self.shared_bytes = self.work_item_at + WORK_ITEM_BYTES
 
     def keys_are_ready(self) -> None:
         """Called by each thread between its copies of the keys and the barrier."""
@@ -67,28 +67,28 @@ class IndexLossKernel(ptx.Static):
     def mma_tile(self, address: Int32, columns: int) -> mma.Tile:
         return mma.Tile(address, columns, self.dtype)
 
-    def strip(self, base: Int32, warp: Int32 | int) -> Int32:
-        return base + self.strips_at + warp * self.strip_bytes
+    def warp_tile(self, base: Int32, warp: Int32 | int) -> Int32:
+        return base + self.warp_tiles_at + warp * self.warp_tile_bytes
 
     @cute.jit
     def run(self, p: Any) -> None:
         base = cta.allocate_bytes(self.shared_bytes, 1024)
         warp = cta.warp_number()
         p = p._replace(teacher_scale_log2=softmax.scaled(p.teacher_scale_log2, p.scale_factor))
-        segment, pairs = Int32(0), Int32(1)
+        l2_group, pairs = Int32(0), Int32(1)
         while pairs > 0:
-            item, segment = work_items.claim_together(p, segment, base + self.item_at)
-            pairs = item.pairs
+            work_item, l2_group = work_items.claim_together(p, l2_group, base + self.work_item_at)
+            pairs = work_item.pairs
             if pairs > 0:
-                self.load_keys(p, base, item)
-                item = _with_one_head(p, item)
+                self.load_keys(p, base, work_item)
+                work_item = _with_one_head(p, work_item)
                 for first in cutlass.range(16 * warp, pairs + 16 * warp, PAIRS, unroll=1):
                     row = first + (cute.arch.lane_idx() & 15)
-                    pair = work_items.move_to_row(p, work_items.read_pair(p, item, row), row)
-                    self.slab(p, base, warp, item, pair)
+                    pair = work_items.move_to_row(p, work_items.read_pair(p, work_item, row), row)
+                    self.gathered_tile(p, base, warp, work_item, pair)
 
-    def load_keys(self, p: Any, base: Int32, item: Item) -> None:
-        chunk, size = Chunk(item.first_key, item.keys, item.kv_head), self.block_size
+    def load_keys(self, p: Any, base: Int32, work_item: WorkItem) -> None:
+        chunk, size = Chunk(work_item.first_key, work_item.keys, work_item.kv_head), self.block_size
         block_copies.copy_block(
             p, p.key, chunk, (size, self.head_dim), self.threads, self.place_key, base
         )
@@ -101,15 +101,19 @@ class IndexLossKernel(ptx.Static):
         cute.arch.sync_threads()
 
     @cute.jit
-    def slab(self, p: Any, base: Int32, warp: Int32, item: Item, pair: Row) -> None:
-        teacher = self.teach(p, base, self.strip(base, warp), pair.query)
+    def gathered_tile(
+        self, p: Any, base: Int32, warp: Int32, work_item: WorkItem, pair: Row
+    ) -> None:
+        teacher = self.teach(p, base, self.warp_tile(base, warp), pair.query)
         logits = fragments.zeros(self.block_size)
-        query = gather.read_strip(self.index_dim, self.strip(base, warp))
+        query = gather.read_warp_tile(self.index_dim, self.warp_tile(base, warp))
         mma.add_transposed(logits, query, self.mma_tile(base + self.index_keys_at, self.index_dim))
         rows = [Row(*[_of_half(x, half) for x in pair]) for half in HALVES]
         self.normalize(p, teacher, logits, rows)
         if p.backward != 0:
-            self.add_gradients(p, base, warp, item, self.slopes(p, teacher, logits, rows), rows)
+            self.add_gradients(
+                p, base, warp, work_item, self.d_scores(p, teacher, logits, rows), rows
+            )
         else:
             self.write_losses(p, teacher, logits, rows)
 
@@ -119,18 +123,20 @@ class IndexLossKernel(ptx.Static):
         return [ptx.load_if(r >= 0, array + 4 * Int64(r * step + at), Float32(0)) for r in rows]
 
     @cute.jit
-    def teach(self, p: Any, base: Int32, strip: Int32, source: Int32) -> cute.Tensor:
+    def teach(self, p: Any, base: Int32, warp_tile: Int32, source: Int32) -> cute.Tensor:
         """The sum of the heads' weights, unmasked. It ends by requesting the index queries."""
         total, heads = fragments.zeros(self.block_size), p.teacher_heads
         queries = [_of_half(source, half) for half in HALVES]
-        gather.gather_strip(p.query, source * heads, self.head_dim, strip)
+        gather.gather_warp_tile(p.query, source * heads, self.head_dim, warp_tile)
         for head in cutlass.range(heads, unroll=1):
             lse = self._numbers(p.teacher_lse, queries, heads, head)
-            query = gather.read_strip(self.head_dim, strip)
+            query = gather.read_warp_tile(self.head_dim, warp_tile)
             if head + 1 < heads:
-                gather.gather_strip(p.query, source * heads + head + 1, self.head_dim, strip)
+                gather.gather_warp_tile(
+                    p.query, source * heads + head + 1, self.head_dim, warp_tile
+                )
             else:
-                gather.gather_strip(p.index_query, source, self.index_dim, strip)
+                gather.gather_warp_tile(p.index_query, source, self.index_dim, warp_tile)
             scores = self.teacher_scores(query, base)
             biases = [-ptx.LOG2_E * x for x in lse]
             biases = online_softmax.biases_from_lse(scores, p.teacher_scale_log2, biases)
@@ -167,30 +173,39 @@ class IndexLossKernel(ptx.Static):
             leader = (row.limit > 0) & (cute.arch.lane_idx() & 3 == 0)
             ptx.store_if(leader, p.losses + 4 * entry, [fragments.quad_sum(loss)])
 
-    def slopes(
+    def d_scores(
         self, p: Any, teacher: cute.Tensor, logits: cute.Tensor, rows: list[Row]
     ) -> list[Int32]:
         d_loss, size = self._numbers(p.d_loss, [row.query for row in rows]), cute.size(teacher)
-        slopes = [(ptx.exp2(logits[i]) - teacher[i]) * d_loss[i // 2 % 2] for i in range(size)]
-        return ptx.pack(self.dtype, slopes)
+        d_scores = [(ptx.exp2(logits[i]) - teacher[i]) * d_loss[i // 2 % 2] for i in range(size)]
+        return ptx.pack(self.dtype, d_scores)
 
     def add_gradients(
-        self, p: Any, base: Int32, warp: Int32, item: Item, slopes: list[Int32], rows: list[Row]
+        self,
+        p: Any,
+        base: Int32,
+        warp: Int32,
+        work_item: WorkItem,
+        d_scores: list[Int32],
+        rows: list[Row],
     ) -> None:
-        sums, stored = fragments.zeros(self.index_dim), self.mma_tile(base + self.slopes_at, CHUNK)
-        mma.add_product(sums, slopes, self.mma_tile(base + self.index_keys_at, self.index_dim))
+        sums, stored = (
+            fragments.zeros(self.index_dim),
+            self.mma_tile(base + self.d_scores_at, CHUNK),
+        )
+        mma.add_product(sums, d_scores, self.mma_tile(base + self.index_keys_at, self.index_dim))
         accumulate.add_rows(
             p.query_sums, sums, [row.sums for row in rows], self.index_dim, 0, self.how
         )
         for first in range(0, self.block_size, CHUNK):
-            stored.at(16 * warp).store(slopes[first // 4 : (first + CHUNK) // 4])
+            stored.at(16 * warp).store(d_scores[first // 4 : (first + CHUNK) // 4])
             cute.arch.sync_threads()
             sums = fragments.zeros(self.index_dim)
             for other in range(WARPS):
                 transposed = stored.at(16 * other, 16 * warp).across(transposed=True)
                 mma.add_product(
-                    sums, transposed, self.mma_tile(self.strip(base, other), self.index_dim)
+                    sums, transposed, self.mma_tile(self.warp_tile(base, other), self.index_dim)
                 )
             cute.arch.sync_threads()
-            targets = accumulate.key_rows(item, first + 16 * warp)
+            targets = accumulate.key_rows(work_item, first + 16 * warp)
             accumulate.add_rows(p.key_sums, sums, targets, self.index_dim, 0, self.how)

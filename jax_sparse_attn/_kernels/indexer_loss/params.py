@@ -6,7 +6,7 @@ from ..params import Address, Float, Int, Table
 
 
 class IndexLoss(NamedTuple):
-    """Holds one item's keys and walks its pairs, which are planned with a group of 1."""
+    """Holds one work item's keys and walks its pairs, which are planned with a group of 1."""
 
     query: Address
     key: Address
@@ -18,11 +18,11 @@ class IndexLoss(NamedTuple):
     d_loss: Address  # float32 [B, T, K]
     query_sums: Address
     key_sums: Address  # [B, S, Hi]
-    segments: Table
-    items: Table
+    l2_groups: Table
+    work_items: Table
     pairs: Table
-    segment_count: Int
-    segment_items: Int
+    l2_group_count: Int
+    l2_group_work_items: Int
     keys: Int
     kv_heads: Int
     teacher_heads: Int  # G

@@ -1,7 +1,7 @@
-"""Key-stationary attention: gather a slab's queries, attend to its block, and write partials.
+"""Key-stationary attention: gather the queries that chose a block, and write their partials.
 
-The grid is persistent, and a block takes one slab at a time. Neighbouring blocks read the same keys
-at about the same time, so those come from L2. attention/products_portable.py has the pipeline.
+The grid is persistent, and a CTA takes one gathered tile at a time. Neighbouring CTAs read the same
+keys at about the same time, so those come from L2. attention/products_portable.py has the pipeline.
 """
 
 from typing import Any
@@ -15,8 +15,8 @@ from ..cache.pages import Chunk
 from ..hardware import cta
 from ..hardware.fragments import HALVES
 from . import partials
-from .params import ROUND_WORDS, SLAB_WORDS
-from .stray_producer import read_slab
+from .params import GATHERED_TILE_WORDS, ROUND_WORDS
+from .stray_producer import read_gathered_tile
 
 
 class Kernel(Products):
@@ -26,9 +26,11 @@ class Kernel(Products):
         tiles, lane = self.allocate(), cute.arch.lane_idx()
         first_row = cta.warp_number() * 16
         first, end = uniform(p.this_round[1]), uniform(p.this_round[ROUND_WORDS + 1])
-        for slab in range(first + cute.arch.block_idx()[0], end, cute.arch.grid_dim()[0]):
-            first_key, kv_head = [uniform(p.slabs[slab * SLAB_WORDS + i]) for i in (0, 1)]
-            found = read_slab(p, slab, end, first_row + (lane & 15), Int32(0))
+        for gathered_tile in range(first + cute.arch.block_idx()[0], end, cute.arch.grid_dim()[0]):
+            first_key, kv_head = [
+                uniform(p.gathered_tiles[gathered_tile * GATHERED_TILE_WORDS + i]) for i in (0, 1)
+            ]
+            found = read_gathered_tile(p, gathered_tile, end, first_row + (lane & 15), Int32(0))
             sources = found.source(p, first_row + (lane & 15))
             query = self.begin(p, tiles, sources, Chunk(first_key, Int32(CHUNK), kv_head))
             rows = online_softmax.empty_rows(self.head_dim)
@@ -39,6 +41,6 @@ class Kernel(Products):
                 self.attend(
                     p, tiles, rows, query, (chunk, after), live, [Int32(CHUNK)] * 2, Int32(0)
                 )
-            results = [online_softmax.normalizer(rows.peak[h], rows.total[h]) for h in HALVES]
-            row = (slab - first) * ROWS + first_row
-            partials.store_partials(p, rows.sums, results, row, live, self.dtype)
+            results = [online_softmax.normalizer(rows.row_max[h], rows.row_sum[h]) for h in HALVES]
+            row = (gathered_tile - first) * ROWS + first_row
+            partials.store_partials(p, rows.acc_o, results, row, live, self.dtype)

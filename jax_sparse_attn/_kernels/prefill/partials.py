@@ -1,4 +1,4 @@
-"""Partial results in the workspace: writing a strip of them, and merging them into a strip.
+"""Partial results in the workspace: writing a warp tile of them, and merging them into a warp tile.
 
 They keep the order of the accumulators, so that neither writer nor reader shuffles: a row is a
 series of 16-byte vectors per thread, and the eight threads of two rows fill a 128-byte line.
@@ -11,7 +11,7 @@ import cutlass
 from cutlass import Boolean, Constexpr, Float32, Int32, Int64, const_expr, cute, range_constexpr
 
 from ..attention import softmax
-from ..attention.online_softmax import Rows, raise_peaks
+from ..attention.online_softmax import Rows, raise_row_maxes
 from ..hardware import ptx
 from ..hardware.fragments import HALVES, elements, first_vector, row_values
 
@@ -19,45 +19,45 @@ Sources = Sequence[Sequence[tuple[Boolean, Int32]]]  # for each half: if there i
 
 
 def live_rows(p: Any, first_row: Int32, pairs: Int32) -> list[Boolean]:
-    """Whether this thread's rows of the strip at a slab's `first_row` belong to a pair."""
+    """Whether this thread's rows, of the 16 at a gathered tile's `first_row`, have a pair."""
     return [first_row + (cute.arch.lane_idx() >> 2) + 8 * half < pairs * p.group for half in HALVES]
 
 
-def _row_bytes(sums: cute.Tensor, dtype: Any) -> int:
-    return cute.size(sums) * dtype.width // 4
+def _row_bytes(acc_o: cute.Tensor, dtype: Any) -> int:
+    return cute.size(acc_o) * dtype.width // 4
 
 
-def _partial_vectors(p: Any, row: Int32, sums: cute.Tensor, dtype: Any) -> list[Int64]:
-    first = first_vector(p.partials, row, size := _row_bytes(sums, dtype))
+def _partial_vectors(p: Any, row: Int32, acc_o: cute.Tensor, dtype: Any) -> list[Int64]:
+    first = first_vector(p.partials, row, size := _row_bytes(acc_o, dtype))
     return [first + offset for offset in range(0, 2 * size, 128)]
 
 
 def _store_partial(
-    p: Any, sums: cute.Tensor, half: int, factor: Float32, row: Int32, live: Boolean, dtype: Any
+    p: Any, acc_o: cute.Tensor, half: int, factor: Float32, row: Int32, live: Boolean, dtype: Any
 ) -> None:
-    words = ptx.pack(dtype, [value * factor for value in row_values(sums, half)])
-    for i, address in enumerate(_partial_vectors(p, row, sums, dtype)):
+    words = ptx.pack(dtype, [value * factor for value in row_values(acc_o, half)])
+    for i, address in enumerate(_partial_vectors(p, row, acc_o, dtype)):
         ptx.store_if(live, address, words[4 * i : 4 * i + 4], ".cs")
 
 
 @cute.jit
 def store_partials(
     p: Any,
-    sums: cute.Tensor,
+    acc_o: cute.Tensor,
     results: Sequence[tuple[Float32, Float32]],
     first_row: Int32,
     live: Sequence[Boolean],
     dtype: Constexpr,
 ) -> None:
-    """Write a strip from partial row `first_row` on, given each half's `normalizer`."""
+    """Write a warp tile from partial row `first_row` on, given each half's `normalizer`."""
     for half in range_constexpr(2):
         (factor, lse), row = results[half], first_row + (cute.arch.lane_idx() >> 2) + 8 * half
         leader = live[half] & (cute.arch.lane_idx() & 3 == 0)
         ptx.store_if(leader, p.partial_lse + Int64(row) * 4, [lse])
         if p.wide_partials != 0:
-            _store_partial(p, sums, half, factor, row, live[half], Float32)
+            _store_partial(p, acc_o, half, factor, row, live[half], Float32)
         else:
-            _store_partial(p, sums, half, factor, row, live[half], dtype)
+            _store_partial(p, acc_o, half, factor, row, live[half], dtype)
 
 
 def _merge_batch(p: Any, rows: Rows, sources: Sources, dtype: Any) -> None:
@@ -70,20 +70,21 @@ def _merge_batch(p: Any, rows: Rows, sources: Sources, dtype: Any) -> None:
         )
         words.append(
             [
-                [ptx.stream_in_if(ok, at) for at in _partial_vectors(p, row, rows.sums, dtype)]
+                [ptx.stream_in_if(ok, at) for at in _partial_vectors(p, row, rows.acc_o, dtype)]
                 for ok, row in sources[half]
             ]
         )
-    raise_peaks(
-        rows, [softmax.candidate_peak(softmax.largest(lses[h]), sources[h][0][0]) for h in HALVES]
+    raise_row_maxes(
+        rows,
+        [softmax.candidate_row_max(softmax.largest(lses[h]), sources[h][0][0]) for h in HALVES],
     )
     for half in HALVES:
         for (ok, _), lse, vectors in zip(sources[half], lses[half], words[half], strict=True):
-            weight = ptx.select(ok, ptx.exp2(lse - rows.peak[half]), 0.0)
-            rows.total[half] += 0.25 * weight  # each thread of the quad adds a share
+            weight = ptx.select(ok, ptx.exp2(lse - rows.row_max[half]), 0.0)
+            rows.row_sum[half] += 0.25 * weight  # each thread of the quad adds a share
             values = [value for vector in vectors for value in ptx.unpack(dtype, vector)]
-            for i, value in zip(elements(rows.sums, half), values, strict=True):
-                rows.sums[i] += weight * value
+            for i, value in zip(elements(rows.acc_o, half), values, strict=True):
+                rows.acc_o[i] += weight * value
 
 
 def _find_partial(p: Any, slot: Int32, entry: Int32, count: Int32) -> Int32:

@@ -1,4 +1,4 @@
-"""Where a tile lies in the queries, and its runs."""
+"""Where a tile lies in the queries, and its spans."""
 
 from typing import Any, NamedTuple
 
@@ -7,7 +7,7 @@ from cutlass import Int32
 
 from ..cache.pages import Chunk
 from ..hardware.ptx import divide
-from .params import RUN_WORDS
+from .params import SPAN_WORDS
 
 
 class Tile(NamedTuple):
@@ -16,13 +16,13 @@ class Tile(NamedTuple):
     batch: Int32
     kv_head: Int32
     first_query: Int32  # in the tokens flattened to [B * T]
-    tokens: Int32  # not positive for the tiles that pad a row's last segment
-    first_slot: Int32  # where its tokens are in this pass's tables
+    tokens: Int32  # not positive for the tiles that pad a row's last L2 group
+    first_slot: Int32  # where its tokens are in this query chunk's tables
 
 
-def locate_tile(p: Any, index: Int32, crews: int) -> Tile:
-    """Find the pass's tile `index`, given a kernel's parameters."""
-    size = crews * p.crew_tokens
+def locate_tile(p: Any, index: Int32, consumers: int) -> Tile:
+    """Find the query chunk's tile `index`, given a kernel's parameters."""
+    size = consumers * p.consumer_tokens
     row_and_head, position = divide(p.first_tile + index, p.head_tiles)
     batch, kv_head = divide(row_and_head, p.kv_heads)
     token = position * size
@@ -30,7 +30,7 @@ def locate_tile(p: Any, index: Int32, crews: int) -> Tile:
     return Tile(batch, kv_head, batch * p.queries + token, tokens, index * size)
 
 
-class Run(NamedTuple):
+class Span(NamedTuple):
     """The tokens of one tile that belong to one sequence."""
 
     steps: Int32  # negative when the kernel is done
@@ -46,8 +46,8 @@ class Run(NamedTuple):
         return Chunk(self.key_start + block * block_size, extent & 0xFFFF, self.kv_head)
 
 
-def read_run(p: Any, tile: Tile, begin: Int32) -> Run:
-    """The run that starts at a tile's token `begin`."""
-    steps, end, key_start = (p.runs[(tile.first_slot + begin) * RUN_WORDS + i] for i in range(3))
+def read_span(p: Any, tile: Tile, begin: Int32) -> Span:
+    """The span that starts at a tile's token `begin`."""
+    steps, end, key_start = (p.spans[(tile.first_slot + begin) * SPAN_WORDS + i] for i in range(3))
     where = tile.batch, tile.kv_head, tile.first_query, tile.first_slot
-    return Run(steps, begin, end, *where, key_start)
+    return Span(steps, begin, end, *where, key_start)

@@ -6,11 +6,11 @@ from cutlass import Boolean, Float32, Int32, Int64, cute
 
 from ..attention import softmax
 from ..attention.online_softmax import Rows
-from ..cache.reader import Widener
+from ..cache.reader import CacheReader
 from ..hardware import ptx
 from ..hardware.fragments import HALVES, quad_sum, row_values, store_row
 from . import partials
-from .tiles import Run
+from .tiles import Span
 
 
 def store_output(
@@ -18,66 +18,68 @@ def store_output(
 ) -> None:
     """Finish one half and write it, times `scale`, to `row` of the output and the lse."""
     quad = ptx.fresh("laneid") & 3
-    factor, lse = softmax.finish_row(rows.peak[half], quad_sum(rows.total[half]), sink)
+    factor, lse = softmax.finish_row(rows.row_max[half], quad_sum(rows.row_sum[half]), sink)
     ptx.store_if(live & (quad == 0), p.lse + Int64(row) * 4, [lse])
-    values = row_values(rows.sums, half)
+    values = row_values(rows.acc_o, half)
     store_row(p.output + Int64(row) * (8 * len(values)), live, values, factor * scale, dtype)
 
 
-class Strip(NamedTuple):
-    """Sixteen rows of a crew. Methods that return lists give one entry for each half."""
+class WarpTile(NamedTuple):
+    """Sixteen rows of a consumer. Methods that return lists give one entry for each half."""
 
-    crew: Int32
-    first_row: Int32  # within the crew
-    seats: Int32  # a byte for each half's token of the crew, then for its head of the group
+    consumer: Int32
+    first_row: Int32  # within the consumer
+    seats: Int32  # a byte for each half's token of the consumer, then for its head of the group
 
     def _seat(self, byte: int) -> Int32:
         """Opaque, so that the bytes are not hoisted into a register each."""
         return ptx.asm(f"bfe.u32 $0, $1, {8 * byte}, 8;", self.seats, outputs=[Int32])[0]
 
-    def _locate(self, p: Any, run: Run) -> tuple[list[Int32], list[Int32], list[Boolean]]:
-        """The token in the tile, the head in the group, and whether the row is the run's."""
+    def _locate(self, p: Any, span: Span) -> tuple[list[Int32], list[Int32], list[Boolean]]:
+        """The token in the tile, the head in the group, and whether the row is the span's."""
         tokens, heads, live = [], [], []
         for member, head in ((self._seat(half), self._seat(2 + half)) for half in HALVES):
-            token = self.crew * p.crew_tokens + member
+            token = self.consumer * p.consumer_tokens + member
             tokens.append(token)
             heads.append(head)
-            live.append((member < p.crew_tokens) & (token >= run.begin) & (token < run.end))
+            live.append((member < p.consumer_tokens) & (token >= span.begin) & (token < span.end))
         return tokens, heads, live
 
-    def visible(self, p: Any, run: Run) -> list[Int32]:
-        tokens, _, live = self._locate(p, run)
-        addresses = [ptx.address_of(p.visible, run.first_query + token) for token in tokens]
+    def visible(self, p: Any, span: Span) -> list[Int32]:
+        tokens, _, live = self._locate(p, span)
+        addresses = [ptx.address_of(p.visible, span.first_query + token) for token in tokens]
         return [ptx.load_if(live[half], addresses[half], Int32(0)) for half in HALVES]
 
     def wanted(self, low: Int32, high: Int32) -> list[Boolean]:
-        """Whether the row wants a step, given two words of the crew's mask that cover it."""
+        """Whether the row wants a step, given two words of the consumer's mask that cover it."""
         mask = Int64(high) << 32 | Int64(low) & 0xFFFFFFFF
         return [Int32(mask >> (self.seats >> 8 * half & 63)) & 1 != 0 for half in HALVES]
 
-    def merge(self, p: Any, run: Run, rows: Rows, slab_rows: int, dtype: Any) -> None:
+    def merge(self, p: Any, span: Span, rows: Rows, gathered_tile_rows: int, dtype: Any) -> None:
         """Add the rows' strays."""
-        tokens, heads, live = self._locate(p, run)
-        slots = [run.first_slot + token for token in tokens]
-        offsets = [head - p.this_round[1] * slab_rows for head in heads]
+        tokens, heads, live = self._locate(p, span)
+        slots = [span.first_slot + token for token in tokens]
+        offsets = [head - p.this_round[1] * gathered_tile_rows for head in heads]
         partials.merge_strays(p, rows, slots, live, offsets, dtype)
 
-    def finish(self, p: Any, run: Run, rows: Rows, cache: Widener) -> None:
+    def finish(self, p: Any, span: Span, rows: Rows, cache: CacheReader) -> None:
         """Write the output and the lse."""
-        tokens, heads, live = self._locate(p, run)
+        tokens, heads, live = self._locate(p, span)
         scale = cache.tensor_scale(p, "value")
         query_heads = p.kv_heads * p.group
-        heads = [run.kv_head * p.group + head for head in heads]
-        sinks = [ptx.load(p.sinks + Int64(run.batch * query_heads + n) * 4, Float32) for n in heads]
+        heads = [span.kv_head * p.group + head for head in heads]
+        sinks = [
+            ptx.load(p.sinks + Int64(span.batch * query_heads + n) * 4, Float32) for n in heads
+        ]
         for half in HALVES:
-            row = (run.first_query + tokens[half]) * query_heads + heads[half]
+            row = (span.first_query + tokens[half]) * query_heads + heads[half]
             store_output(p, rows, half, row, sinks[half], live[half], cache.dtype, scale)
 
 
-def make_strip(p: Any, crew: Int32, first_row: Int32) -> Strip:
+def make_warp_tile(p: Any, consumer: Int32, first_row: Int32) -> WarpTile:
     """Call once: dividing by G in every step would cost 4% of the time."""
     row, seats = first_row + (cute.arch.lane_idx() >> 2), Int32(0)
     for half in HALVES:
         member, head = ptx.divide(row + 8 * half, p.group)
         seats |= (member | head << 16) << 8 * half
-    return Strip(crew, first_row, seats)
+    return WarpTile(consumer, first_row, seats)

@@ -12,7 +12,7 @@ MAX_SPLITS = 32
 
 @reads_cache
 class ScoreBlocks(NamedTuple):
-    """One sweep: a block takes one tile of rows and one split of their keys, and keeps the best.
+    """One sweep: a CTA takes one tile of rows and one split of their keys, and keeps the best.
 
     A row is one token's one index head. A top_k above WIDE takes several sweeps.
     """
@@ -22,15 +22,15 @@ class ScoreBlocks(NamedTuple):
     key_start: Table  # [B, T]
     visible: Table
     position: Table
-    candidates: Table  # [row of the pass, split, capacity, 2]: rank and block, the best first
-    cutoffs: Table  # [row of the pass, 2]: the worst that earlier sweeps chose
+    candidates: Table  # [row, split, capacity, 2]: rank and block, the best first
+    cutoffs: Table  # [row of the query chunk, 2]: the worst that earlier sweeps chose
     queries: Int
     index_heads: Int
     kv_heads: Int  # 1
     block_shift: Int
     local_blocks: Int
     initial_blocks: Int
-    first_tile: Int  # of this pass
+    first_tile: Int  # of this query chunk
     row_tiles: Int  # in a batch row
     splits: Int
     capacity: Int
@@ -42,9 +42,9 @@ class ChooseBlocks(NamedTuple):
 
     candidates: Table
     cutoffs: Table
-    chosen: Table  # [row of the pass, top_k], the best first
+    chosen: Table  # [row of the query chunk, top_k], the best first
     block_indices: Address
-    rows: Int  # in this pass, padding included
+    rows: Int  # in this query chunk, padding included
     tile_rows: Int
     queries: Int
     index_heads: Int

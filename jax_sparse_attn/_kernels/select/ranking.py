@@ -11,7 +11,7 @@ import cutlass
 from cutlass import Boolean, Float32, Int32, Int64, cute
 
 from ..attention import masks, softmax
-from ..attention.spans import find_run
+from ..attention.spans import find_span
 from ..cache.pages import PIECE, Chunk
 from ..hardware import fragments, ptx
 from ..hardware.fragments import HALVES
@@ -41,30 +41,30 @@ def locate_tile(p: Any, index: Int32, rows: Int32 | int) -> Tile:
     return Tile(batch * p.queries, position * rows, end)
 
 
-def this_job(p: Any) -> tuple[Int32, Int32]:
-    """The pass's tile and the split. Later tiles see more keys, so they start first."""
+def this_work_item(p: Any) -> tuple[Int32, Int32]:
+    """The query chunk's tile and the split. Later tiles see more keys, so they start first."""
     return ptx.divide(cute.arch.grid_dim()[0] - 1 - cute.arch.block_idx()[0], p.splits)
 
 
 class Sweep(NamedTuple):
-    """This split's share of the keys of one run of tokens."""
+    """This split's share of the keys of one span of tokens."""
 
-    end: Int32  # the token after the run
+    end: Int32  # the token after the span
     first_step: Int32
     end_step: Int32
     keys: Chunk  # from the sequence's start
 
 
 def next_sweep(p: Any, begin: Int32, last: Int32) -> Sweep:
-    end, key_start, keys = find_run(p, Int32(0), begin, last)
+    end, key_start, keys = find_span(p, Int32(0), begin, last)
     steps = (keys + STEP_KEYS - 1) >> 7
     each = ptx.divide(steps + p.splits - 1, p.splits)[0]
-    first = this_job(p)[1] * each
+    first = this_work_item(p)[1] * each
     return Sweep(end, first, cutlass.min(first + each, steps), Chunk(key_start, keys, Int32(0)))
 
 
 def load_queries(p: Any, tile: Tile, first_row: Int32, head_dim: int) -> list[Int32]:
-    """The strip at a tile's `first_row`, as a left operand."""
+    """The warp tile at a tile's `first_row`, as a left operand."""
     lane, words = cute.arch.lane_idx(), []
     for i in range(head_dim // 4):
         row = tile.first_row + first_row + (lane >> 2) + i % 2 * 8
@@ -96,7 +96,7 @@ def begin_ranking(p: Any, tile: Tile, first_row: Int32, tile_rows: int) -> Ranki
     row = _my_row(first_row)
     inside = tile.first_row + row < tile.end_row
     position = ptx.address_of(p.position, tile.token(p, tile.first_row + row))
-    cutoff = ptx.address_of(p.cutoffs, 2 * (this_job(p)[0] * tile_rows + row))
+    cutoff = ptx.address_of(p.cutoffs, 2 * (this_work_item(p)[0] * tile_rows + row))
     return Ranking(
         ranks,
         blocks,
@@ -187,7 +187,7 @@ def offer_step(
 
 
 def write_candidates(p: Any, ranking: Ranking, first_row: Int32, tile_rows: int) -> None:
-    (index, split), size = this_job(p), p.capacity >> 1
+    (index, split), size = this_work_item(p), p.capacity >> 1
     first = ((index * tile_rows + _my_row(first_row)) * p.splits + split) * p.capacity
     address = ptx.address_of(p.candidates, 2 * (first + (ptx.fresh("laneid") >> 1 & 1) * size))
     for i in range(0, WIDE // 2, 2):

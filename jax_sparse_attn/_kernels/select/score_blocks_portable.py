@@ -20,12 +20,12 @@ from .params import STEP_KEYS
 class Kernel(Products):
     def __init__(self, variant: Variant) -> None:
         super().__init__(variant)
-        self.blocks_per_sm = 0
+        self.ctas_per_sm = 0
 
     @cute.jit
     def run(self, p: Any) -> None:
         tiles, first_row = self.allocate(), 16 * cta.warp_number()
-        tile = ranking.locate_tile(p, ranking.this_job(p)[0], ROWS)
+        tile = ranking.locate_tile(p, ranking.this_work_item(p)[0], ROWS)
         query = ranking.load_queries(p, tile, first_row, self.head_dim)
         state = ranking.begin_ranking(p, tile, first_row, ROWS)
         begin, last = tile.tokens(p)

@@ -1,15 +1,16 @@
-"""Token-sparse attention. The grid is persistent, with four warpgroups in a pipeline.
+"""Token-sparse attention. The grid is persistent, and a chunk goes through four warpgroups.
 
-    warps 0-3    scorer: Q @ KV.T and the softmax. It keeps 448 channels of the queries in
+    warps 0-3    softmax warps: Q @ KV.T and the softmax. They keep 448 channels of the queries in
                  registers, which leaves shared memory for five chunks instead of four.
-    warps 4-11   two adders, with 256 channels of P @ V each, which they write at a job's end
-    warps 12-15  gather (producer.py)
+    warps 4-11   output warps: two warpgroups with 256 channels of P @ V each, which they write at a
+                 work item's end
+    warps 12-15  producer warps (producer.py)
 
-    ring          guards                       full after     empty after
-    feed          heads, or a chunk            the gather     the scorer's read, or the adders
-    weight_ring   a chunk's P, and factors     the scorer     the adders' products
+    pipeline          guards                     full after    empty after
+    feed              heads, or a chunk          the gather    the heads' read, or the chunk's P @ V
+    weight_pipeline   a chunk's P, and factors   the softmax   P @ V
 
-The next job's queries and first chunks pass the scorer while the adders write.
+The next work item's queries and first chunks pass the softmax warps while the output warps write.
 """
 
 from typing import NamedTuple
@@ -19,34 +20,34 @@ from cutlass import Boolean, Float32, Int32, Int64, cute, range_constexpr
 from cutlass.memory import SmemAllocator
 
 from ..hardware import cta, fragments, ptx, wgmma
-from ..hardware.pipeline import Ring, arrive_as_warp, make_ring
-from ..hardware.swizzle import chunk_offset, store_strip, swizzled_tile, transposed
+from ..hardware.pipeline import Pipeline, arrive_as_warp, make_pipeline
+from ..hardware.swizzle import chunk_offset, store_warp_tile, swizzled_tile, transposed
 from ..variant import Variant
 from . import producer, token_softmax
 from .params import CHUNK, HEADS, VALUE_DIM, Tokens
 from .producer import Feed, TokenKernel
 
-SLOTS, WEIGHT_SLOTS = 5, 3
-HELD = 448  # channels of the queries in the scorer's registers
+STAGES, WEIGHT_STAGES = 5, 3
+HELD = 448  # channels of the queries in the softmax warpgroup's registers
 PART = 128  # channels in one product; one of 256 needs more registers than a thread starts with
 PANEL_BYTES = 128 * HEADS
 FACTOR_BYTES = 8 * HEADS  # for each head: before this chunk's product, and for the output
-SCORER_REGISTERS, ADDER_REGISTERS, GATHER_REGISTERS = 168, 160, 24
+SOFTMAX_REGISTERS, OUTPUT_REGISTERS, GATHER_REGISTERS = 168, 160, 24
 
 
 class Shared(NamedTuple):
     feed: Feed
-    weight_ring: Ring
+    weight_pipeline: Pipeline
     weights: Int32
     factors: Int32
     query_tail: Int32
 
     def weight_tile(self, turn: Int32) -> Int32:
-        return self.weights + self.weight_ring.slot(turn) * PANEL_BYTES
+        return self.weights + self.weight_pipeline.stage(turn) * PANEL_BYTES
 
     def my_factors(self, turn: Int32, first_row: Int32) -> Int32:
         quad = (first_row >> 1) + (ptx.fresh("laneid") >> 2)
-        return self.factors + self.weight_ring.slot(turn) * FACTOR_BYTES + 16 * quad
+        return self.factors + self.weight_pipeline.stage(turn) * FACTOR_BYTES + 16 * quad
 
 
 class Kernel(TokenKernel):
@@ -55,14 +56,14 @@ class Kernel(TokenKernel):
     def __init__(self, variant: Variant) -> None:
         super().__init__(variant)
         self.tail = self.head_dim - HELD
-        size = SLOTS * self.slot_bytes + (WEIGHT_SLOTS + self.tail // 64) * PANEL_BYTES
+        size = STAGES * self.stage_bytes + (WEIGHT_STAGES + self.tail // 64) * PANEL_BYTES
 
         @cute.struct
         class Storage:
             tiles: cute.struct.Align[cute.struct.MemRange[cutlass.Uint8, size], 1024]
-            factors: cute.struct.MemRange[cutlass.Uint8, WEIGHT_SLOTS * FACTOR_BYTES]
-            words: cute.struct.MemRange[Int64, SLOTS]
-            barriers: cute.struct.MemRange[Int64, 2 * (SLOTS + WEIGHT_SLOTS)]
+            factors: cute.struct.MemRange[cutlass.Uint8, WEIGHT_STAGES * FACTOR_BYTES]
+            words: cute.struct.MemRange[Int64, STAGES]
+            barriers: cute.struct.MemRange[Int64, 2 * (STAGES + WEIGHT_STAGES)]
 
         self.storage, self.shared_bytes = Storage, ptx.struct_bytes(Storage)
 
@@ -71,32 +72,32 @@ class Kernel(TokenKernel):
         warp = cta.warp_number()
         storage = SmemAllocator().allocate(self.storage)
         tiles, barriers = storage.tiles.data_ptr().toint(), storage.barriers.data_ptr()
-        weights = tiles + SLOTS * self.slot_bytes
+        weights = tiles + STAGES * self.stage_bytes
         shared = Shared(
-            Feed(make_ring(barriers, SLOTS), tiles, storage.words.data_ptr().toint()),
-            make_ring(barriers + 2 * SLOTS, WEIGHT_SLOTS),
+            Feed(make_pipeline(barriers, STAGES), tiles, storage.words.data_ptr().toint()),
+            make_pipeline(barriers + 2 * STAGES, WEIGHT_STAGES),
             weights,
             storage.factors.data_ptr().toint(),
-            weights + WEIGHT_SLOTS * PANEL_BYTES,
+            weights + WEIGHT_STAGES * PANEL_BYTES,
         )
         if cute.arch.thread_idx()[0] == 0:
-            shared.feed.ring.initialize(producer.READERS, producer.GATHERERS)
-            shared.weight_ring.initialize(consumers=8, producers=4)
+            shared.feed.pipeline.initialize(producer.READERS, producer.GATHERERS)
+            shared.weight_pipeline.initialize(consumers=8, producers=4)
         cta.publish_barriers()
 
         if warp < 4:
-            cute.arch.setmaxregister_increase(SCORER_REGISTERS)
+            cute.arch.setmaxregister_increase(SOFTMAX_REGISTERS)
             self.score(producer.rescaled(p), shared, 16 * warp)
         elif warp < 12:
-            cute.arch.setmaxregister_increase(ADDER_REGISTERS)
+            cute.arch.setmaxregister_increase(OUTPUT_REGISTERS)
             self.add(p, shared, 16 * (warp & 3), ((warp >> 2) - 1) * (VALUE_DIM // 2))
         else:
             cute.arch.setmaxregister_decrease(GATHER_REGISTERS)
-            turn, (first, end, stride) = Int32(0), producer.job_range(p)
+            turn, (first, end, stride) = Int32(0), producer.work_item_range(p)
             for index in cutlass.range(first, end, stride, unroll=1):
-                job = producer.locate_job(p, index)
-                turn = self.gather_heads(p, shared.feed, turn, job, p.query, self.head_dim)
-                turn = self.gather_chunks(p, shared.feed, turn, job)
+                work_item = producer.locate_work_item(p, index)
+                turn = self.gather_heads(p, shared.feed, turn, work_item, p.query, self.head_dim)
+                turn = self.gather_chunks(p, shared.feed, turn, work_item)
             cute.arch.cp_async_wait_group(0)
 
     def take_queries(self, shared: Shared, turn: Int32, first_row: Int32) -> list[Int32]:
@@ -113,26 +114,26 @@ class Kernel(TokenKernel):
 
     @cute.jit
     def score(self, p: Tokens, shared: Shared, first_row: Int32) -> None:
-        turn, sent, (first, end, stride) = Int32(0), Int32(0), producer.job_range(p)
+        turn, sent, (first, end, stride) = Int32(0), Int32(0), producer.work_item_range(p)
         for index in cutlass.range(first, end, stride, unroll=1):
             query = self.take_queries(shared, turn, first_row)
             rows, last, held = token_softmax.empty_token_rows(), Boolean(False), Boolean(False)
             turn += 2
             while ~last:
-                shared.feed.ring.wait_full(turn)
+                shared.feed.pipeline.wait_full(turn)
                 ptx.fence_async_proxy()
                 counted, last = shared.feed.read(turn)
                 scores = self.scores(shared, turn, query, sent - 1, held)
                 factors = rows.step(p, scores, counted)
-                store_strip(
+                store_warp_tile(
                     shared.weight_tile(sent), first_row, fragments.round_weights(scores, self.dtype)
                 )
                 ptx.store_shared(shared.my_factors(sent, first_row), factors)
                 if last:
-                    final = rows.finish(p, producer.locate_job(p, index), first_row)
+                    final = rows.finish(p, producer.locate_work_item(p, index), first_row)
                     ptx.store_shared(shared.my_factors(sent, first_row) + 8, final)
                     ptx.fence_async_proxy()
-                    shared.weight_ring.publish(sent)
+                    shared.weight_pipeline.publish(sent)
                 held = Boolean(True)
                 turn += 1
                 sent += 1
@@ -144,38 +145,38 @@ class Kernel(TokenKernel):
         scores = fragments.accumulator(CHUNK)
         tail = swizzled_tile(self.dtype, shared.query_tail, HEADS, self.tail)
         wgmma.start(scores, query, self.chunk(shared.feed, turn, 0, HELD))
-        arrive_as_warp(shared.weight_ring.full(previous), condition=held)
+        arrive_as_warp(shared.weight_pipeline.full(previous), condition=held)
         wgmma.start(scores, tail, self.chunk(shared.feed, turn, HELD, self.tail), accumulate=True)
-        shared.weight_ring.wait_empty(previous + 1)
+        shared.weight_pipeline.wait_empty(previous + 1)
         wgmma.wait()
         return scores
 
     @cute.jit
     def add(self, p: Tokens, shared: Shared, first_row: Int32, first_channel: Int32) -> None:
-        turn, received, (first, end, stride) = Int32(0), Int32(0), producer.job_range(p)
+        turn, received, (first, end, stride) = Int32(0), Int32(0), producer.work_item_range(p)
         for index in cutlass.range(first, end, stride, unroll=1):
-            sums, last = [fragments.zeros(PART) for _ in range(2)], Boolean(False)
+            acc_o, last = [fragments.zeros(PART) for _ in range(2)], Boolean(False)
             factors = [Float32(0)] * 4
             turn += 2
             while ~last:
-                shared.weight_ring.wait_full(received)
+                shared.weight_pipeline.wait_full(received)
                 factors = ptx.load_shared(shared.my_factors(received, first_row), 4, Float32)
                 last = shared.feed.read(turn)[1]
                 if cute.arch.vote_any_sync((factors[0] != 1.0) | (factors[1] != 1.0)):
                     for i in range_constexpr(PART):
-                        sums[i % 2][i // 2] *= factors[i // 4 % 2]
+                        acc_o[i % 2][i // 2] *= factors[i // 4 % 2]
                 weights = swizzled_tile(self.dtype, shared.weight_tile(received), HEADS, CHUNK)
                 for i in range_constexpr(2):
                     values = self.chunk(shared.feed, turn, first_channel + i * PART, PART)
-                    wgmma.start(sums[i], weights, transposed(values), accumulate=True)
+                    wgmma.start(acc_o[i], weights, transposed(values), accumulate=True)
                 wgmma.wait()
-                shared.feed.ring.release(turn)
-                shared.weight_ring.release(received)
+                shared.feed.pipeline.release(turn)
+                shared.weight_pipeline.release(received)
                 turn += 1
                 received += 1
-            job = producer.locate_job(p, index)
+            work_item = producer.locate_work_item(p, index)
             for i in range_constexpr(2):
                 target = p.output + 2 * (first_channel + i * PART), VALUE_DIM
                 token_softmax.store_channels(
-                    p, job, first_row, sums[i], factors[2:], target, self.dtype
+                    p, work_item, first_row, acc_o[i], factors[2:], target, self.dtype
                 )

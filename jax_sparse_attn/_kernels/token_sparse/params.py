@@ -1,7 +1,7 @@
 """The parameters of the token-sparse kernels. All of them take the same.
 
-A *job* is one token, one group of 64 query heads and one split of the token's list, which it walks
-in chunks of 32 entries.
+A *work item* is one token, one group of 64 query heads and one split of the token's list, which it
+walks in chunks of 32 entries.
 """
 
 from typing import NamedTuple
@@ -9,10 +9,10 @@ from typing import NamedTuple
 from ..params import Address, Float, Int, Table
 
 HEADS, CHUNK, VALUE_DIM = 64, 32, 512
-# Between the backward kernels, for one job and 16 entries: dS and then P, each as four matrices of
-# 16 entries by 16 heads, in the order of a left operand's registers.
+# Between the backward kernels, for one work item and 16 entries: dS and then P, each as four
+# matrices of 16 entries by 16 heads, in the order of a left operand's registers.
 MATRIX_BYTES = 512
-SLOPE_BYTES = 8 * MATRIX_BYTES
+D_SCORE_BYTES = 8 * MATRIX_BYTES
 
 
 def slice_channels(head_dim: int) -> int:
@@ -31,11 +31,11 @@ class Tokens(NamedTuple):
     lse: Address  # [split, B, T, N]
     max_logits: Address
     d_output: Address
-    statistics: Address  # [token of the pass, N], from prepare_rows
-    slopes: Address  # [job, padded_top_k / 16, SLOPE_BYTES]
+    statistics: Address  # [token of the query chunk, N], from prepare_rows
+    d_scores: Address  # [work item, padded_top_k / 16, D_SCORE_BYTES]
     d_query: Address
     key_sums: Address  # float32 [B * S, H], laid out as in hardware/fragments.py
-    first_slot: Int  # the pass's first token
+    first_slot: Int  # the query chunk's first token
     slots: Int  # its number of tokens
     queries: Int
     keys: Int

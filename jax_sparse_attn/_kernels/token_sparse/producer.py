@@ -1,9 +1,9 @@
-"""Jobs of the token-sparse kernels, and the warpgroup that gathers their rows.
+"""Work items of the token-sparse kernels, and the warpgroup that gathers their rows.
 
-A slot of the ring is a swizzled tile of 32 rows: query heads, or a chunk's tokens. Entries that do
-not count become zeros and are never read. Each slot comes with two words: which of its entries
-count, and where in the list the next chunk starts, or -1 after the job's last. A job's first chunk
-is always sent, and the others only if some entry counts.
+A stage of the pipeline is a swizzled tile of 32 rows: query heads, or a chunk's tokens. Entries
+that do not count become zeros and are never read. Each stage comes with two words: which of its
+entries count, and where in the list the next chunk starts, or -1 after the work item's last. A work
+item's first chunk is always sent, and the others only if some entry counts.
 """
 
 from collections.abc import Sequence
@@ -14,17 +14,17 @@ from cutlass import Boolean, Int32, Int64, Uint32, cute, range_constexpr
 
 from ..attention import softmax
 from ..hardware import fragments, ptx
-from ..hardware.pipeline import Ring, arrive_after_copies
+from ..hardware.pipeline import Pipeline, arrive_after_copies
 from ..hardware.swizzle import chunk_offset, swizzled_tile
 from ..variant import Variant
-from .params import CHUNK, HEADS, SLOPE_BYTES
+from .params import CHUNK, D_SCORE_BYTES, HEADS
 
-GATHERERS = 128 + 4  # arrivals that fill a slot: each thread's copies, and each warp's stores
+GATHERERS = 128 + 4  # arrivals that fill a stage: each thread's copies, and each warp's stores
 READERS = 8  # arrivals that free one
 SEARCHED = 8  # chunks at a time, in the search for an entry that counts
 
 
-class Job(NamedTuple):
+class WorkItem(NamedTuple):
     token: Int32  # in [B, T] flattened
     split: Int32
     first_head: Int32
@@ -38,7 +38,7 @@ class Job(NamedTuple):
         return ptx.select(head < p.heads, self.token * p.heads + head, -1)
 
     def rows(self, p: Any, first: Int32) -> list[Int32]:
-        """For each half of the strip at the group's head `first`."""
+        """For each half of the warp tile at the group's head `first`."""
         return [self.row(p, first + (ptx.fresh("laneid") >> 2) + 8 * h) for h in fragments.HALVES]
 
     def entry_address(self, p: Any, entry: Int32) -> Int64:
@@ -49,15 +49,15 @@ class Job(NamedTuple):
         return ptx.load_if(entry < end, self.entry_address(p, entry), Int32(-1))
 
 
-def locate_job(p: Any, index: Int32) -> Job:
+def locate_work_item(p: Any, index: Int32) -> WorkItem:
     """A token's groups are neighbours, so that they share its rows in L2."""
     rest, group = ptx.divide(index, p.head_groups)
     token, split = ptx.divide(rest, p.splits)
-    return Job(p.first_slot + token, split, HEADS * group)
+    return WorkItem(p.first_slot + token, split, HEADS * group)
 
 
-def job_range(p: Any) -> tuple[Int32, Int32, Int32]:
-    """The jobs of this block of a persistent grid."""
+def work_item_range(p: Any) -> tuple[Int32, Int32, Int32]:
+    """The work items of this CTA of a persistent grid."""
     return cute.arch.block_idx()[0], p.slots * p.splits * p.head_groups, cute.arch.grid_dim()[0]
 
 
@@ -66,14 +66,14 @@ def counts(p: Any, entry: Int32) -> Boolean:
 
 
 @cute.jit
-def skip_ignored(p: Any, job: Job, first: Int32, end: Int32) -> Int32:
+def skip_ignored(p: Any, work_item: WorkItem, first: Int32, end: Int32) -> Int32:
     """The first place in the list from `first` on whose entry counts, or `end`. For a warp."""
     found = end
     while first < found:
         lane = ptx.fresh("laneid")
         ahead = first + CHUNK * (SEARCHED + lane)  # a line for each lane
-        ptx.prefetch_if(ahead < end, job.entry_address(p, ahead))
-        address, left, nearest = job.entry_address(p, first + lane), end - first - lane, end
+        ptx.prefetch_if(ahead < end, work_item.entry_address(p, ahead))
+        address, left, nearest = work_item.entry_address(p, first + lane), end - first - lane, end
         for i in range_constexpr(CHUNK * (SEARCHED - 1), -1, -CHUNK):
             entry = ptx.load_if(i < left, address + 4 * i, Int32(-1))
             nearest = ptx.select(counts(p, entry), i, nearest)
@@ -89,10 +89,10 @@ def rescaled(p: Any) -> Any:
     return p._replace(scale=scale, scale_log2=scale_log2)
 
 
-def slopes_address(p: Any, job: Int32, first_entry: Int32) -> Int64:
+def d_scores_address(p: Any, work_item: Int32, first_entry: Int32) -> Int64:
     """Of this lane's share of the first matrix."""
-    block = (Int64(job) * p.padded_top_k + first_entry) >> 4
-    return p.slopes + block * SLOPE_BYTES + 16 * ptx.fresh("laneid")
+    block = (Int64(work_item) * p.padded_top_k + first_entry) >> 4
+    return p.d_scores + block * D_SCORE_BYTES + 16 * ptx.fresh("laneid")
 
 
 def copy_rows(
@@ -105,12 +105,12 @@ def copy_rows(
 
 
 class Feed(NamedTuple):
-    ring: Ring
+    pipeline: Pipeline
     tiles: Int32
     words: Int32
 
     def read_words(self, turn: Int32) -> tuple[Int32, Int32]:
-        counted, following = ptx.load_shared(self.words + 8 * self.ring.slot(turn), 2)
+        counted, following = ptx.load_shared(self.words + 8 * self.pipeline.stage(turn), 2)
         return counted, cute.arch.make_warp_uniform(following)
 
     def read(self, turn: Int32) -> tuple[Int32, Boolean]:
@@ -120,49 +120,65 @@ class Feed(NamedTuple):
 
 
 class TokenKernel(ptx.Static):
-    blocks_per_sm = 1
+    ctas_per_sm = 1
 
     def __init__(self, variant: Variant) -> None:
         assert variant.dtype and variant.head_dim
         self.dtype, self.head_dim = ptx.DTYPES[variant.dtype], variant.head_dim
-        self.slot_bytes = 2 * CHUNK * self.head_dim
+        self.stage_bytes = 2 * CHUNK * self.head_dim
 
-    def slot(self, feed: Feed, turn: Int32) -> Int32:
-        return feed.tiles + feed.ring.slot(turn) * self.slot_bytes
+    def stage(self, feed: Feed, turn: Int32) -> Int32:
+        return feed.tiles + feed.pipeline.stage(turn) * self.stage_bytes
 
     def chunk(self, feed: Feed, turn: Int32, first: Int32 | int, channels: int) -> cute.Tensor:
-        """Some channels of a slot."""
-        return swizzled_tile(self.dtype, self.slot(feed, turn) + 2 * CHUNK * first, CHUNK, channels)
+        """Some channels of a stage."""
+        return swizzled_tile(
+            self.dtype, self.stage(feed, turn) + 2 * CHUNK * first, CHUNK, channels
+        )
 
     def copy_heads(
-        self, p: Any, job: Job, array: Int64, width: int, first: int, tile: Int32, rows: int
+        self,
+        p: Any,
+        work_item: WorkItem,
+        array: Int64,
+        width: int,
+        first: int,
+        tile: Int32,
+        rows: int,
     ) -> None:
-        """The warpgroup starts copying `rows` of a job's heads, from `first` on, to a tile."""
+        """The warpgroup starts copying `rows` of the heads, from `first` on, to a tile."""
         row, chunk = ptx.divide(ptx.fresh("tid.x") & 127, 8)
         for i in range(0, rows, 16):
             target = tile + chunk_offset(rows, row, chunk) + 128 * i
             copy_rows(
-                array + 16 * chunk, job.row(p, first + row + i), width, target, rows, width // 64
+                array + 16 * chunk,
+                work_item.row(p, first + row + i),
+                width,
+                target,
+                rows,
+                width // 64,
             )
 
     def gather_heads(
-        self, p: Any, feed: Feed, turn: Int32, job: Job, array: Int64, width: int
+        self, p: Any, feed: Feed, turn: Int32, work_item: WorkItem, array: Int64, width: int
     ) -> Int32:
-        """Send a job's heads through two slots, and return the next turn."""
+        """Send a work item's heads through two stages, and return the next turn."""
         for i in range(2):
-            feed.ring.wait_empty(turn + i)
-            self.copy_heads(p, job, array, width, CHUNK * i, self.slot(feed, turn + i), CHUNK)
-            arrive_after_copies(feed.ring.full(turn + i))
-            feed.ring.publish(turn + i)
+            feed.pipeline.wait_empty(turn + i)
+            self.copy_heads(
+                p, work_item, array, width, CHUNK * i, self.stage(feed, turn + i), CHUNK
+            )
+            arrive_after_copies(feed.pipeline.full(turn + i))
+            feed.pipeline.publish(turn + i)
         return turn + 2
 
     def await_heads(self, feed: Feed, turn: Int32, first_row: Int32) -> Int32:
-        """Wait for the one of the two slots that holds a strip, and return its address."""
-        feed.ring.wait_full(turn + (first_row >> 5))
-        return self.slot(feed, turn + (first_row >> 5))
+        """Wait for the one of the two stages that holds a warp tile, and return its address."""
+        feed.pipeline.wait_full(turn + (first_row >> 5))
+        return self.stage(feed, turn + (first_row >> 5))
 
     def read_heads(self, tile: Int32, first_row: Int32, channels: range) -> list[Int32]:
-        """A strip as a left operand."""
+        """A warp tile as a left operand."""
         lane = ptx.fresh("laneid")
         row, upper = first_row & 16 | lane & 15, lane >> 4
         offsets = [
@@ -171,32 +187,34 @@ class TokenKernel(ptx.Static):
         return [word for offset in offsets for word in ptx.load_matrices(tile + offset)]
 
     def release_heads(self, feed: Feed, turn: Int32, first_row: Int32) -> None:
-        """Only two warps read such a slot."""
-        feed.ring.release(turn + (first_row >> 5), READERS // 2)
+        """Only two warps read such a stage."""
+        feed.pipeline.release(turn + (first_row >> 5), READERS // 2)
 
     @cute.jit
-    def gather_chunks(self, p: Any, feed: Feed, turn: Int32, job: Job) -> Int32:
-        """Send a job's chunks, and return the next turn. Lane i reads entry i, a chunk ahead."""
+    def gather_chunks(self, p: Any, feed: Feed, turn: Int32, work_item: WorkItem) -> Int32:
+        """Send the chunks, and return the next turn. Lane i reads entry i, a chunk ahead."""
         uniform = cute.arch.make_warp_uniform
-        first = job.split * p.split_entries
-        entry = job.entry(p, first + cute.arch.lane_idx(), p.top_k)
-        end = uniform(cutlass.min(p.top_k_lengths[job.token], first + p.split_entries))
-        first_key = uniform(p.key_row[job.batch(p)]) * p.keys
+        first = work_item.split * p.split_entries
+        entry = work_item.entry(p, first + cute.arch.lane_idx(), p.top_k)
+        end = uniform(cutlass.min(p.top_k_lengths[work_item.token], first + p.split_entries))
+        first_key = uniform(p.key_row[work_item.batch(p)]) * p.keys
         while first >= 0:
             lane = ptx.fresh("laneid")
             source = ptx.select((first + lane < end) & counts(p, entry), first_key + entry, -1)
             first += CHUNK
-            entry = job.entry(p, first + lane, end)
-            feed.ring.wait_empty(turn)
-            self.copy_tokens(p, source, self.slot(feed, turn))
-            arrive_after_copies(feed.ring.full(turn))
+            entry = work_item.entry(p, first + lane, end)
+            feed.pipeline.wait_empty(turn)
+            self.copy_tokens(p, source, self.stage(feed, turn))
+            arrive_after_copies(feed.pipeline.full(turn))
             counted = cute.arch.vote_ballot_sync(source >= 0)
             if ~cute.arch.vote_any_sync(counts(p, entry)):
-                first = skip_ignored(p, job, first + CHUNK, end)
+                first = skip_ignored(p, work_item, first + CHUNK, end)
                 first = ptx.select(first < end, first & -CHUNK, -1)
-                entry = job.entry(p, first + ptx.fresh("laneid"), ptx.select(first < 0, -1, end))
-            ptx.store_shared(feed.words + 8 * feed.ring.slot(turn), [counted, first])
-            feed.ring.publish(turn)
+                entry = work_item.entry(
+                    p, first + ptx.fresh("laneid"), ptx.select(first < 0, -1, end)
+                )
+            ptx.store_shared(feed.words + 8 * feed.pipeline.stage(turn), [counted, first])
+            feed.pipeline.publish(turn)
             turn += 1
         return turn
 

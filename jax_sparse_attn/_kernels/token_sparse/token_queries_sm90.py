@@ -9,29 +9,29 @@ from cutlass import Int32, Int64, cute
 from cutlass.memory import SmemAllocator
 
 from ..hardware import cta, fragments, ptx, wgmma
-from ..hardware.pipeline import make_ring
+from ..hardware.pipeline import make_pipeline
 from ..hardware.swizzle import transposed
 from ..variant import Variant
 from . import producer, token_softmax
-from .params import CHUNK, MATRIX_BYTES, SLOPE_BYTES, Tokens
+from .params import CHUNK, D_SCORE_BYTES, MATRIX_BYTES, Tokens
 from .producer import Feed, TokenKernel
 
-SLOTS = 6
+STAGES = 6
 PREFETCH = 4 * CHUNK  # entries ahead, into L2
-REGISTERS = {2: (216, 72), 3: (152, 56)}  # by crews: for each, and for the gather
+REGISTERS = {2: (216, 72), 3: (152, 56)}  # by consumers: for each, and for the gather
 
 
 class Kernel(TokenKernel):
     def __init__(self, variant: Variant) -> None:
         super().__init__(variant)
-        self.crews = 3 if self.head_dim % 192 == 0 else 2
-        self.threads, size = 128 * (self.crews + 1), SLOTS * self.slot_bytes
+        self.consumers = 3 if self.head_dim % 192 == 0 else 2
+        self.threads, size = 128 * (self.consumers + 1), STAGES * self.stage_bytes
 
         @cute.struct
         class Storage:
             tiles: cute.struct.Align[cute.struct.MemRange[cutlass.Uint8, size], 1024]
-            words: cute.struct.MemRange[Int64, SLOTS]
-            barriers: cute.struct.MemRange[Int64, 2 * SLOTS]
+            words: cute.struct.MemRange[Int64, STAGES]
+            barriers: cute.struct.MemRange[Int64, 2 * STAGES]
 
         self.storage, self.shared_bytes = Storage, ptx.struct_bytes(Storage)
 
@@ -39,48 +39,52 @@ class Kernel(TokenKernel):
     def run(self, p: Tokens) -> None:
         warp = cta.warp_number()
         storage = SmemAllocator().allocate(self.storage)
-        ring = make_ring(storage.barriers.data_ptr(), SLOTS)
-        feed = Feed(ring, storage.tiles.data_ptr().toint(), storage.words.data_ptr().toint())
+        pipeline = make_pipeline(storage.barriers.data_ptr(), STAGES)
+        feed = Feed(pipeline, storage.tiles.data_ptr().toint(), storage.words.data_ptr().toint())
         if cute.arch.thread_idx()[0] == 0:
-            ring.initialize(4 * self.crews, producer.GATHERERS)
+            pipeline.initialize(4 * self.consumers, producer.GATHERERS)
         cta.publish_barriers()
 
-        if warp < 4 * self.crews:
-            cute.arch.setmaxregister_increase(REGISTERS[self.crews][0])
+        if warp < 4 * self.consumers:
+            cute.arch.setmaxregister_increase(REGISTERS[self.consumers][0])
             self.add(p, feed, warp)
         else:
-            cute.arch.setmaxregister_decrease(REGISTERS[self.crews][1])
-            turn, (first, end, stride) = Int32(0), producer.job_range(p)
+            cute.arch.setmaxregister_decrease(REGISTERS[self.consumers][1])
+            turn, (first, end, stride) = Int32(0), producer.work_item_range(p)
             for index in cutlass.range(first, end, stride, unroll=1):
-                turn = self.gather_chunks(p, feed, turn, producer.locate_job(p, index))
+                turn = self.gather_chunks(p, feed, turn, producer.locate_work_item(p, index))
             cute.arch.cp_async_wait_group(0)
 
-    def read_slopes(self, p: Tokens, job: Int32, entry: Int32, warp: Int32) -> list[list[Int32]]:
-        source = producer.slopes_address(p, job, entry) + (warp & 3) * MATRIX_BYTES
+    def read_d_scores(
+        self, p: Tokens, work_item: Int32, entry: Int32, warp: Int32
+    ) -> list[list[Int32]]:
+        source = producer.d_scores_address(p, work_item, entry) + (warp & 3) * MATRIX_BYTES
         for i in range(2):
-            later = source + (PREFETCH // 16 + i) * SLOPE_BYTES
+            later = source + (PREFETCH // 16 + i) * D_SCORE_BYTES
             ptx.prefetch_if((warp < 4) & (entry >= 0) & (entry + PREFETCH < p.padded_top_k), later)
-        return [ptx.load_words_if(entry >= 0, source + i * SLOPE_BYTES) for i in range(2)]
+        return [ptx.load_words_if(entry >= 0, source + i * D_SCORE_BYTES) for i in range(2)]
 
     @cute.jit
     def add(self, p: Tokens, feed: Feed, warp: Int32) -> None:
-        channels = self.head_dim // self.crews
-        turn, (first, end, stride) = Int32(0), producer.job_range(p)
+        channels = self.head_dim // self.consumers
+        turn, (first, end, stride) = Int32(0), producer.work_item_range(p)
         for index in cutlass.range(first, end, stride, unroll=1):
             sums, entry = fragments.zeros(channels), Int32(0)
-            stored = self.read_slopes(p, index, entry, warp)
+            stored = self.read_d_scores(p, index, entry, warp)
             while entry >= 0:
-                slopes = [word for matrix in stored for word in producer.transpose(matrix)]
-                feed.ring.wait_full(turn)
+                d_scores = [word for matrix in stored for word in producer.transpose(matrix)]
+                feed.pipeline.wait_full(turn)
                 ptx.fence_async_proxy()
                 entry = feed.read_words(turn)[1]
-                stored = self.read_slopes(p, index, entry, warp)
+                stored = self.read_d_scores(p, index, entry, warp)
                 keys = self.chunk(feed, turn, (warp >> 2) * channels, channels)
-                wgmma.start(sums, slopes, transposed(keys), accumulate=True)
+                wgmma.start(sums, d_scores, transposed(keys), accumulate=True)
                 wgmma.wait()
-                feed.ring.release(turn)
+                feed.pipeline.release(turn)
                 turn += 1
-            job = producer.locate_job(p, index)
-            factors = [ptx.load_factor(p.row_factors, job.batch(p))] * 2
+            work_item = producer.locate_work_item(p, index)
+            factors = [ptx.load_factor(p.row_factors, work_item.batch(p))] * 2
             target = p.d_query + 2 * (warp >> 2) * channels, self.head_dim
-            token_softmax.store_channels(p, job, 16 * (warp & 3), sums, factors, target, self.dtype)
+            token_softmax.store_channels(
+                p, work_item, 16 * (warp & 3), sums, factors, target, self.dtype
+            )

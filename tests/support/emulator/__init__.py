@@ -39,10 +39,10 @@ class Schedule(NamedTuple):
 
     slow_warps: int = 0  # bit w: warp w stalls at each TMA, arrive and tcgen05.ld/st
     stall_us: int = 30
-    timeout_ms: int = 60_000  # a block that lives longer traps
+    timeout_ms: int = 60_000  # a CTA that lives longer traps
     drop_line: int = 0  # fault injection: the wait on this PTX line does nothing
     reorder: bool = False  # products run as late, and as far out of order, as PTX allows
-    blocks: int = 24  # fewer than a GPU's SMs, so that each block takes many tiles
+    ctas: int = 24  # fewer than a GPU's SMs, so that each CTA takes many tiles
 
 
 def _compile(*command):
@@ -77,35 +77,35 @@ def assemble(ptx, model=MODEL):
     return path.read_bytes()
 
 
-def launch_stand_in(program, kernel, blocks, values, ptx, schedule, model=MODEL):
+def launch_stand_in(program, kernel, ctas, values, ptx, schedule, model=MODEL):
     """Launch a Hopper build of a kernel's `ptx`. With tcgen05 it takes the model's parameters."""
     cubin, variant = assemble(ptx, model), kernel.variant
     manifest = kernel.manifest | {"sha256": hashlib.sha256(cubin).hexdigest()}
     if "tcgen05" in ptx:
-        added = {"state": "address", "blocks": "int"} | dict.fromkeys(Schedule._fields[:-1], "int")
+        added = {"state": "address", "ctas": "int"} | dict.fromkeys(Schedule._fields[:-1], "int")
         kinds = parameter_kinds(variant.signature) | added
         fields = [(name, Annotated[Any, kind]) for name, kind in kinds.items()]
         variant = dataclasses.replace(variant, signature=NamedTuple("Emulated", fields))
         manifest["threads"] += ENGINE_THREADS
-        shape = jax.ShapeDtypeStruct((schedule.blocks, _CTA_BYTES), jnp.uint8)
-        blocks, state = min(blocks, schedule.blocks), program.add_result("state", shape)
+        shape = jax.ShapeDtypeStruct((schedule.ctas, _CTA_BYTES), jnp.uint8)
+        ctas, state = min(ctas, schedule.ctas), program.add_result("state", shape)
         values = values | schedule._asdict() | {"state": state}
     kernel = installed.Kernel(dataclasses.replace(variant, arch="sm_90a"), manifest, _HERE)
     installed.register_cubin(_native, kernel, cubin)
-    _LAUNCH(program, kernel, blocks, values)
+    _LAUNCH(program, kernel, ctas, values)
 
 
 @contextlib.contextmanager
 def emulate(schedule, edit=lambda variant, ptx: ptx):
     """Within this block, calls for any `Config.arch` run on Hopper, after `edit`."""
 
-    def launch_emulated(program, kernel, blocks, values):
+    def launch_emulated(program, kernel, ctas, values):
         check_tensor_maps(program, kernel, values)
         if (variant := kernel.variant).arch == "sm_90a":
-            _LAUNCH(program, kernel, blocks, values)
+            _LAUNCH(program, kernel, ctas, values)
         else:
             ptx = edit(variant, built.ptx(variant))
-            launch_stand_in(program, kernel, blocks, values, ptx, schedule)
+            launch_stand_in(program, kernel, ctas, values, ptx, schedule)
 
     with mock.patch.object(Program, "launch", launch_emulated), poisoned_results():
         yield
