@@ -4,11 +4,10 @@ import dataclasses
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from .._base import checks
 from .._primitives.refusals import without_narrow_gradients
-from ..reference.cache import FP8, NVFP4_BLOCK
+from ..reference.formats import FORMATS, FP8
 from .quantized import Quantized
 
 Cache = jax.Array | Quantized
@@ -18,17 +17,17 @@ def check_cache(name: str, given: Any, query_name: str, query: jax.Array, paged:
     """It has the query's batch and head size, and its type unless it is quantized."""
     cache = given if isinstance(given, Quantized) else checks.floats(name, given, FP8)
     if isinstance(cache, Quantized):
-        checks.of_type(f"{name}.data", cache.data, FP8 if cache.format == "fp8" else jnp.uint8)
+        format = FORMATS[cache.format]
+        checks.of_type(f"{name}.data", cache.data, format.data_dtype)
         scale = checks.scalar(f"{name}.tensor_scale", cache.tensor_scale)
         cache = dataclasses.replace(cache, tensor_scale=scale)
         if cache.block_scales is not None:
             checks.of_type(f"{name}.block_scales", cache.block_scales, FP8)
-            blocks = (*cache.shape[:-1], cache.shape[-1] / NVFP4_BLOCK)
+            blocks = (*cache.shape[:-1], cache.shape[-1] / format.scaled_channels)
             if cache.block_scales.shape != blocks:
                 found = list(cache.block_scales.shape)
-                raise ValueError(
-                    f"{name}.block_scales must be [..., H / 16] like {name}, got {found}"
-                )
+                wanted = f"[..., H / {format.scaled_channels}]"
+                raise ValueError(f"{name}.block_scales must be {wanted} like {name}, got {found}")
     elif cache.dtype not in (query.dtype, FP8):
         raise TypeError(f"{name} must have {query_name}'s type {query.dtype}, got {cache.dtype}")
     leading = (None,) if paged else query.shape[:-3]

@@ -3,7 +3,8 @@
 import dataclasses
 import functools
 import math
-from typing import Any, Literal, get_args
+import operator
+from typing import Any, Literal, cast
 
 import jax
 import jax.numpy as jnp
@@ -15,12 +16,10 @@ from .._base import checks
 from .._base.promotion import default_promotion
 from .._base.pytree import pytree
 from .._primitives.refusals import without_narrow_gradients
-from ..reference.cache import FP8, NVFP4_BLOCK, decode
+from ..reference.formats import FORMATS, FP8, Nvfp4, decode, divide, format_of
 
 Format = Literal["fp8", "nvfp4"]
-_FP8_MAX, _FP4_MAX = 448.0, 6.0
 _SMALLEST_SCALE, _LARGEST_SCALE = float(np.finfo(np.float32).tiny), float(np.finfo(np.float32).max)
-_FP4_MIDPOINTS = (0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0)
 
 
 @pytree
@@ -41,11 +40,11 @@ class Quantized:
 
     @property
     def format(self) -> Format:
-        return "fp8" if self.block_scales is None else "nvfp4"
+        return cast(Format, format_of(self.block_scales).name)
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return (*self.data.shape[:-1], self.data.shape[-1] * (1 if self.format == "fp8" else 2))
+        return (*self.data.shape[:-1], self.data.shape[-1] * FORMATS[self.format].packed_channels)
 
     @property
     def at(self) -> "_Indexer":
@@ -78,11 +77,11 @@ class Quantized:
         """
         codes = jnp.asarray(checks.of_type("data", data, jnp.uint8))
         scales = jnp.asarray(checks.of_type("block_scales", block_scales, FP8, jnp.uint8))
-        if codes.ndim == 0 or 2 * codes.shape[-1] % NVFP4_BLOCK:
+        if codes.ndim == 0 or 2 * codes.shape[-1] % Nvfp4.scaled_channels:
             raise ValueError(
                 f"data must be [..., H / 2] with H a multiple of 16, got {codes.shape}"
             )
-        shape = (*codes.shape[:-1], 2 * codes.shape[-1] // NVFP4_BLOCK)
+        shape = (*codes.shape[:-1], 2 * codes.shape[-1] // Nvfp4.scaled_channels)
         if checks.one_of("scale_layout", scale_layout, "linear", "128x4") == "128x4":
             scales = _from_128x4(scales, shape)
         if scales.shape != shape:
@@ -135,24 +134,6 @@ def _from_128x4(scales: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     return tiles.reshape(128 * row_tiles, 4 * column_tiles)[:rows, :columns].reshape(shape)
 
 
-def _divide(x: jax.Array, scale: jax.Array) -> jax.Array:
-    return x / jnp.where(scale == 0, jnp.inf, scale)
-
-
-def _to_fp8(x: jax.Array) -> jax.Array:
-    """The barrier keeps XLA from skipping the rounding where the result is widened again."""
-    rounded = lax.optimization_barrier(x.clip(-_FP8_MAX, _FP8_MAX).astype(FP8))
-    return without_narrow_gradients(rounded)
-
-
-def _to_fp4(x: jax.Array) -> jax.Array:
-    """Round to the nearest code, ties to the even one, and pack two to a byte."""
-    size = jnp.abs(x)
-    passed = [size >= edge if i % 2 else size > edge for i, edge in enumerate(_FP4_MIDPOINTS)]
-    codes = sum((above.astype(jnp.uint8) for above in passed), 8 * (x < 0).astype(jnp.uint8))
-    return codes[..., ::2] | codes[..., 1::2] << 4
-
-
 def _check_tensor_scale(value: Any, signed: bool = False) -> jax.Array:
     """A concrete one must be a normal float32, since XLA reads a subnormal one as 0."""
     with np.errstate(over="ignore"):
@@ -171,10 +152,11 @@ def _check_tensor_scale(value: Any, signed: bool = False) -> jax.Array:
 
 def _check_values(x: ArrayLike, format: Format) -> jax.Array:
     values = checks.floats("x", x)
-    checks.one_of("format", format, *get_args(Format))
-    if values.ndim == 0 or (format == "nvfp4" and values.shape[-1] % NVFP4_BLOCK):
+    checks.one_of("format", format, *FORMATS)
+    multiple = FORMATS[format].scaled_channels or 1
+    if values.ndim == 0 or values.shape[-1] % multiple:
         raise ValueError(
-            f"x must be [..., H], in nvfp4 with H a multiple of 16, got {values.shape}"
+            f"x must be [..., H], in {format} with H a multiple of {multiple}, got {values.shape}"
         )
     return values
 
@@ -202,13 +184,7 @@ def _quantize(values: jax.Array, scale: jax.Array | None, format: Format) -> Qua
     values = values.astype(jnp.float32)
     if scale is None:
         largest = jnp.abs(values).max(where=jnp.isfinite(values), initial=0)
-        fitted = largest / _FP8_MAX / (1 if format == "fp8" else _FP4_MAX)
+        fitted = functools.reduce(operator.truediv, FORMATS[format].largest, largest)
         scale = jnp.where(largest > 0, jnp.maximum(fitted, _SMALLEST_SCALE), 1)
-    values = _divide(values, scale)
-    if format == "fp8":
-        return Quantized(_to_fp8(values), None, scale)
-    blocks = values.reshape(*values.shape[:-1], values.shape[-1] // NVFP4_BLOCK, NVFP4_BLOCK)
-    spoiled = jnp.isnan(blocks).any(-1)
-    scales = _to_fp8(jnp.where(spoiled, jnp.nan, jnp.abs(blocks).max(-1) / _FP4_MAX))
-    codes = _to_fp4(_divide(blocks, scales.astype(jnp.float32)[..., None]).reshape(values.shape))
-    return Quantized(codes, scales, scale)
+    data, block_scales = without_narrow_gradients(FORMATS[format].encode(divide(values, scale)))
+    return Quantized(data, block_scales, scale)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from .._base.checks import INT32_MAX
 from ..reference.cache import row_keys
+from ..reference.formats import format_of
 from .calls import Arrays, check_limits
 from .runtime.program import Place, TensorMap
 from .runtime.target import Unsupported
@@ -36,9 +37,8 @@ class Cache:
         check_limits({"keys over all batch rows": (max(self.rows, numbered), INT32_MAX - 1024)})
 
     def _format(self, name: str) -> str | None:
-        if f"{name}_block_scales" in self._arrays:
-            return "nvfp4"
-        return "fp8" if self._arrays[name].dtype.itemsize == 1 else None
+        quantized = self._arrays[name].dtype.itemsize == 1
+        return format_of(self._arrays.get(f"{name}_block_scales")).name if quantized else None
 
     def operands(self) -> Arrays:
         """The cache's own, and each query's range of keys."""

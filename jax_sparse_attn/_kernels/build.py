@@ -27,8 +27,13 @@ def cache_directory() -> Path:
 
 
 @functools.cache
-def _imports(source: str) -> list[ast.ImportFrom]:
-    return [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.ImportFrom)]
+def _parse(source: str) -> tuple[str, list[ast.ImportFrom]]:
+    """A module's code without comments, docstrings and layout; and its imports."""
+    tree = ast.parse(source)
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef):
+            node.body = node.body[bool(ast.get_docstring(node)) :]
+    return ast.unparse(tree), [node for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)]
 
 
 def _add_sources(path: Path, found: set[Path]) -> None:
@@ -36,7 +41,7 @@ def _add_sources(path: Path, found: set[Path]) -> None:
     if path in found or not path.exists():
         return
     found.add(path)
-    for node in _imports(path.read_text()):
+    for node in _parse(path.read_text())[1]:
         if node.level:
             base = path.parents[node.level - 1].joinpath(*(node.module or "").split("."))
             for target in (base, *(base / alias.name for alias in node.names)):
@@ -49,9 +54,8 @@ def cache_key(variant: Variant) -> str:
     sources: set[Path] = set()
     _add_sources(_HERE / "aot.py", sources)
     _add_sources(_HERE / f"{variant.module.replace('.', '/')}.py", sources)
-    sources.discard(_HERE / "catalog.py")  # all that it says of this variant is in the repr
-    texts = [importlib.metadata.version("nvidia-cutlass-dsl"), variant.name, repr(variant.family)]
-    texts += [path.read_text() for path in sorted(sources)]
+    texts = [importlib.metadata.version("nvidia-cutlass-dsl"), variant.name, variant.module]
+    texts += [_parse(path.read_text())[0] for path in sorted(sources)]
     return hashlib.sha256("\0".join(texts).encode()).hexdigest()[:32]
 
 
@@ -75,14 +79,14 @@ def _compile(index: int, entry: Path) -> str:
     return f"{variant.name}: {report}, {time.monotonic() - start:.1f} s"
 
 
-def build(variants: list[Variant], output: Path, work_items: int) -> None:
+def build(variants: list[Variant], output: Path, jobs: int) -> None:
     """Make `output` hold exactly these variants, compiling those that the cache lacks."""
     cache = cache_directory()
     cache.mkdir(parents=True, exist_ok=True)
     entries = {variant: cache / cache_key(variant) for variant in variants}
     stale = {variant: entry for variant, entry in entries.items() if not entry.exists()}
     print(f"{len(variants)} kernels, {len(stale)} to compile", flush=True)
-    with ProcessPoolExecutor(work_items, multiprocessing.get_context("spawn")) as pool:
+    with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as pool:
         futures = [pool.submit(_compile, CATALOG.index(v), entry) for v, entry in stale.items()]
         try:
             for done, future in enumerate(as_completed(futures), 1):
@@ -110,13 +114,13 @@ def main() -> None:
         default=os.environ.get("JAX_SPARSE_ATTN_KERNELS", ""),
         help="a regular expression for the variants' names, 'none', or a GPU as in 'for:sm_90'",
     )
-    parser.add_argument("--work_items", type=int, default=min(8, len(os.sched_getaffinity(0))))
+    parser.add_argument("--jobs", type=int, default=min(8, len(os.sched_getaffinity(0))))
     arguments = parser.parse_args()
     try:
         variants = matching(arguments.filter)
     except ValueError as error:
         parser.error(str(error))
-    build(variants, arguments.output, arguments.work_items)
+    build(variants, arguments.output, arguments.jobs)
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ from .token_sparse import params as token_sparse
 from .variant import FAMILIES, PORTABLE, SM90, SM100, Family, Variant, runs_on
 
 DTYPES = ("bfloat16", "float16")
-QUANTIZED = ("fp8", "nvfp4")  # each is a file in cache/
+QUANTIZED = ("fp8", "nvfp4")  # each is a class in cache/formats.py
 
 
 def _features(**choices: Sequence[Any]) -> list[dict[str, Any]]:

@@ -4,25 +4,8 @@ from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
-FP8 = jnp.float8_e4m3fn
-NVFP4_BLOCK = 16
-_FP4_SIZES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
-
-
-def decode(data: jax.Array, block_scales: jax.Array | None, scale: jax.Array | None) -> jax.Array:
-    """Quantized values as float32."""
-    if block_scales is None:
-        values = data.astype(jnp.float32)
-    else:
-        codes = lax.collapse(jnp.stack([data & 15, data >> 4], -1), -2)
-        codes = codes.reshape(*block_scales.shape, NVFP4_BLOCK)
-        choices = [jnp.float32(size) for size in _FP4_SIZES]
-        sizes = jnp.select([codes & 7 == code for code in range(8)], choices)
-        blocks = jnp.where(codes < 8, sizes, -sizes) * block_scales[..., None].astype(jnp.float32)
-        values = blocks.reshape(*data.shape[:-1], 2 * data.shape[-1])
-    return values if scale is None else values * scale
+from .formats import decode
 
 
 def row_keys(cache: Mapping[str, jax.Array]) -> int:

@@ -67,11 +67,10 @@ def test_only_kernels_that_import_a_changed_file_are_recompiled(tmp_path, monkey
     monkeypatch.setattr(build, "_HERE", sources)
     monkeypatch.setattr(build.importlib.metadata, "version", lambda _: "4.9.0")
 
-    def changed_by(name):
+    def changed_by(name, edit=lambda text: text + "CHANGED = 1\n"):
         before = [build.cache_key(variant) for variant in CATALOG]
         assert len(set(before)) == len(CATALOG)
-        with (sources / name).open("a") as file:
-            file.write("# changed\n")
+        (sources / name).write_text(edit((sources / name).read_text()))
         return {v for v, key in zip(CATALOG, before, strict=True) if build.cache_key(v) != key}
 
     assert changed_by("hardware/wgmma.py") == {v for v in CATALOG if v.source_family == SM90}
@@ -79,6 +78,9 @@ def test_only_kernels_that_import_a_changed_file_are_recompiled(tmp_path, monkey
     assert changed_by("hardware/ptx.py") == set(CATALOG)
     assert changed_by("params.py") == set(CATALOG)
     assert changed_by("catalog.py") == set()
+    assert changed_by("params.py", lambda text: text + "\n# a comment\n") == set()
+    assert changed_by("params.py", lambda text: text.replace('"""Each', '"""Every')) == set()
+    assert changed_by("params.py", lambda text: text.replace('"long"', '"wide"')) == set(CATALOG)
 
 
 @pytest.mark.parametrize(

@@ -43,7 +43,7 @@ class Products(CacheReader):
     def load_chunk(self, p: Any, name: str, chunk: Chunk, tile: Int32) -> None:
         """Start filling a tile with keys or values."""
         place, shape = mma.place(self.head_dim), (CHUNK, self.head_dim)
-        if self.format is None:
+        if not self.quantized:
             block_copies.copy_block(p, getattr(p, name), chunk, shape, self.threads, place, tile)
         else:
             first = PIECE * cta.warp_number()  # a piece each
@@ -54,7 +54,7 @@ class Products(CacheReader):
     def await_chunk(self, p: Any, name: str, tile: Int32) -> None:
         """Finish `load_chunk`. Call once for each, from all threads."""
         cute.arch.cp_async_wait_group(0)
-        if self.format:
+        if self.quantized:
             cute.arch.sync_warp()
             first = PIECE * cta.warp_number()
             self.dequantize_rows(p, name, (first, first + PIECE, 8), mma.place(self.head_dim), tile)

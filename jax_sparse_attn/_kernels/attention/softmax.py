@@ -12,7 +12,7 @@ Such rows take a slower way, which costs the others no instruction: every ten ar
 from collections.abc import Sequence
 
 import cutlass
-from cutlass import Boolean, Float32, Int32, Int64, cute
+from cutlass import Boolean, Float32, Int32, cute
 
 from ..hardware import ptx
 
@@ -21,12 +21,6 @@ SLACK = 8.0  # weights may reach 2 ** SLACK before the max moves, which spares m
 LARGE = 2.0**10  # its rounding error is an eighth of a float16 weight's
 LARGE_BIAS, LEAST_BOUND = 64.0, -48.0
 LSE_ERROR = 2.0**-21  # relative: what an lse may have lost on its way through memory and back
-
-
-def scaled(scale: Float32, factor: Int64) -> Float32:
-    """A scale times its traced factor, if the call has one. It stays in a uniform register."""
-    product = scale * ptx.load_factor(factor)
-    return cute.arch.make_warp_uniform(product.bitcast(Int32)).bitcast(Float32)
 
 
 def largest(values: Sequence[Float32]) -> Float32:

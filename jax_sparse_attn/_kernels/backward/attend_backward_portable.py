@@ -10,7 +10,6 @@ from typing import Any
 import cutlass
 from cutlass import Int32, cute, range_constexpr
 
-from ..attention import softmax
 from ..cache import block_copies
 from ..cache.pages import Chunk
 from ..gradients import accumulate, work_items
@@ -48,7 +47,7 @@ class Kernel(ptx.Static):
     def run(self, p: Any) -> None:
         base = cta.allocate_bytes(self.shared_bytes, 128)
         warp = cta.warp_number()
-        p = p._replace(scale_log2=softmax.scaled(p.scale_log2, p.scale_factor))
+        p = p._replace(scale_log2=ptx.times_factor(p.scale_log2, p.scale_factor))
         l2_group, pairs = Int32(0), Int32(1)
         while pairs > 0:
             work_item, l2_group = work_items.claim_together(p, l2_group, base + self.work_item_at)

@@ -28,7 +28,8 @@ from ..cache.tiles import SwizzledTiles
 from ..gradients import accumulate, work_items
 from ..gradients.work_items import WORK_ITEM_BYTES, Row, WorkItem
 from ..hardware import cta, fragments, gather, ptx, wgmma
-from ..hardware.pipeline import Pipeline, arrive_after_copies, make_pipeline
+from ..hardware.cta import WARPGROUP
+from ..hardware.pipeline import Pipeline, arrive_after_copies, copy_arrivals, make_pipeline
 from ..hardware.swizzle import chunk_offset, store_warp_tile, swizzled_tile, transposed
 from ..variant import Variant
 from . import score_gradients
@@ -93,9 +94,11 @@ class Kernel(SwizzledTiles):
             make_pipeline(barriers + 2 + 2 * ROW_STAGES, SCORE_STAGES),
         )
         if cute.arch.thread_idx()[0] == 0:
-            shared.block.initialize(consumers=1)
-            shared.row_pipeline.initialize(consumers=4 * self.consumers, producers=128 + 4)
-            shared.score_pipeline.initialize(consumers=4, producers=4 * self.consumers)
+            consumer_warps, producer_warps = WARPGROUP * self.consumers, WARPGROUP
+            gathers = copy_arrivals(producer_warps) + producer_warps
+            shared.block.initialize(consumers=1)  # unused: the producer's own barrier frees it
+            shared.row_pipeline.initialize(consumers=consumer_warps, producers=gathers)
+            shared.score_pipeline.initialize(consumers=producer_warps, producers=consumer_warps)
         cta.publish_barriers()
 
         if warp < 4 * self.consumers:
@@ -176,7 +179,7 @@ class Kernel(SwizzledTiles):
             leader = cute.arch.thread_idx()[0] == 128 * self.consumers
             if leader:
                 l2_group = work_items.claim(p, l2_group, self.work_item(shared, number))
-            cute.arch.barrier(barrier_id=1, number_of_threads=128)  # the keys are free now, too
+            cute.arch.barrier(barrier_id=1, number_of_threads=32 * WARPGROUP)  # frees the keys
             work_item = work_items.read_work_item(self.work_item(shared, number))
             gathered_tiles = _gathered_tiles(p, work_item)
             row = first_row + (cute.arch.lane_idx() & 15)

@@ -13,7 +13,7 @@ import cutlass
 from cutlass import Constexpr, Int32, Int64, Uint32, cute, range_constexpr
 
 from ..hardware import ptx
-from ..hardware.pipeline import Pipeline, arrive_after_copies, expect_bytes
+from ..hardware.pipeline import BULK, Pipeline, arrive_after_copies, copy_arrivals, expect_bytes
 from ..hardware.swizzle import chunk_offset
 from ..hardware.tma import load_box
 from .pages import Chunk, locate
@@ -84,14 +84,15 @@ def locate_parts(p: Any, chunk: Chunk, rows: int) -> tuple[Chunk, Int32]:
 
 
 def barrier_count(tiles: SwizzledTiles, stages: int) -> int:
-    return stages * (3 if tiles.format else 2)
+    return stages * (3 if tiles.quantized else 2)
 
 
 def initialize(tiles: SwizzledTiles, pipeline: Pipeline, consumers: Any, dequantizers: int) -> None:
     """Call from one thread. `dequantizers` only counts for a quantized cache."""
-    pipeline.initialize(consumers, dequantizers if tiles.format else 1)
-    for turn in range(pipeline.barriers.shape[0] if tiles.format else 0):
-        cute.arch.mbarrier_init(pipeline.fetched(turn), 33 if tiles.format == "nvfp4" else 1)
+    pipeline.initialize(consumers, dequantizers if tiles.quantized else BULK)
+    fetches = BULK + (copy_arrivals(1) if tiles.scale_bytes else 0)
+    for turn in range(pipeline.barriers.shape[0] if tiles.quantized else 0):
+        cute.arch.mbarrier_init(pipeline.fetched(turn), fetches)
 
 
 @cute.jit
@@ -111,9 +112,9 @@ def load(
     p: Any, tiles: SwizzledTiles, parts: Parts, targets: Targets, pipeline: Pipeline, turn: Int32
 ) -> None:
     """Call from a whole warp, once the stage is empty."""
-    arrived = pipeline.fetched(turn) if tiles.format else pipeline.full(turn)
+    arrived = pipeline.fetched(turn) if tiles.quantized else pipeline.full(turn)
     load_block(p, *parts, (tiles.block_size, tiles.data_bytes), targets, arrived)
-    if tiles.format == "nvfp4":
+    if tiles.scale_bytes:
         for name, tile in targets.items():
             _copy_scales(p, name, tiles.block_size, parts, tile)
         arrive_after_copies(pipeline.fetched(turn))

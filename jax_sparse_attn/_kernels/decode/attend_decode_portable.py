@@ -13,8 +13,8 @@ from cutlass import Float32, Int32, Int64, cute, range_constexpr
 from ..attention import online_softmax, softmax
 from ..attention.lists import list_address
 from ..attention.online_softmax import Rows
+from ..cache.formats import Raw
 from ..cache.pages import PIECE, Chunk, locate
-from ..cache.reader import Raw
 from ..hardware import cta, fragments, mma, ptx
 from ..hardware.fragments import HALVES
 from ..variant import Variant
@@ -127,7 +127,7 @@ class Kernel(DecodeOperands):
         self, query: list[Int32], factors: list[Any], keys: list[list[Raw]], count: Int32
     ) -> Any:
         scores, column = fragments.zeros(PIECE), 2 * (cute.arch.lane_idx() & 3)
-        rows = [self.key_words(row) for row in keys]
+        rows = [self.format.key_words(row) for row in keys]
         for k in range(self.head_dim // 16):
             pairs = [word for row in rows for word in row[2 * k : 2 * k + 2]]
             mma.multiply(scores, 0, query[4 * k : 4 * k + 4], pairs, self.dtype)
@@ -137,7 +137,7 @@ class Kernel(DecodeOperands):
         return scores
 
     def add_values(self, rows: Rows, weights: list[Int32], values: list[list[Raw]]) -> None:
-        low, high = self.value_words(*values[:2]), self.value_words(*values[2:])
+        low, high = self.format.value_words(*values[:2]), self.format.value_words(*values[2:])
         for i, pair in enumerate(zip(low, high, strict=True)):
             mma.multiply(rows.acc_o, 8 * i, weights, pair, self.dtype)
 

@@ -19,6 +19,9 @@ class PerThread(ptx.Static):
         self.dtype = variant.dtype and ptx.DTYPES[variant.dtype]
 
 
+WARPGROUP = 4  # warps
+
+
 def warp_number() -> Int32:
     """Known to be the same in all lanes, so that what follows from it takes uniform registers."""
     return cute.arch.make_warp_uniform(cute.arch.warp_idx())

@@ -6,6 +6,13 @@ from cutlass import Int32, cute
 
 from . import ptx
 
+BULK = 1  # the arrivals of a warp's TMA loads, or of one tcgen05.commit
+
+
+def copy_arrivals(warps: int) -> int:
+    """Those of `arrive_after_copies`. A `publish` or a `release` is one for each warp."""
+    return 32 * warps
+
 
 class Pipeline(NamedTuple):
     """Stages with a `full` and an `empty` barrier each. Users count their turns from 0 upward.
@@ -30,7 +37,7 @@ class Pipeline(NamedTuple):
     def fetched(self, turn: Int32) -> cute.Pointer:
         return self.full(turn) + 2 * self.barriers.shape[0]
 
-    def initialize(self, consumers: int, producers: int = 1) -> None:
+    def initialize(self, consumers: int, producers: int = BULK) -> None:
         """Call from one thread, with the number of arrivals that complete each barrier."""
         for turn in range(self.barriers.shape[0]):
             cute.arch.mbarrier_init(self.full(turn), producers)

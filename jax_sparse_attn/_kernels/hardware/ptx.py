@@ -122,6 +122,12 @@ def load_factor(address: Int64, index: Int32 | int = 0) -> Float32:
     return load_if(address != 0, address + 4 * Int64(index), Float32(1))
 
 
+def times_factor(value: Float32, address: Int64) -> Float32:
+    """The same in all lanes, so that the product can stay in a uniform register."""
+    product = value * load_factor(address)
+    return cute.arch.make_warp_uniform(product.bitcast(Int32)).bitcast(Float32)
+
+
 def load_words_if(condition: Any, address: Int64, count: int = 4, hint: str = "") -> list[Int32]:
     """Read one, two or four words, or give zeros without touching memory."""
     clear = " ".join(f"mov.b32 ${i}, 0;" for i in range(count))
@@ -223,6 +229,15 @@ def unpack(dtype: type, words: Sequence[Int32]) -> list[Float32]:
         return [half.bitcast(Float32) for word in words for half in (word << 16, word & -65536)]
     text = "{ .reg .b16 a, b; mov.b32 {a, b}, $2; cvt.f32.f16 $0, a; cvt.f32.f16 $1, b; }"
     return [x for word in words for x in asm(text, word, outputs=[Float32] * 2, pure=True)]
+
+
+def permute(a: Int32, b: Int32 | int, selector: int) -> Int32:
+    return asm(f"prmt.b32 $0, $1, $2, {selector};", a, b, outputs=[Int32], pure=True)[0]
+
+
+def interleave(a: Int32, b: Int32) -> list[Int32]:
+    """The two low halves, and the two high halves."""
+    return [permute(a, b, 0x5410), permute(a, b, 0x7632)]
 
 
 def warp_prefix_sum(value: Int32) -> tuple[Int32, Int32]:

@@ -14,7 +14,7 @@ from typing import Any
 import cutlass
 from cutlass import Float32, Int32, Int64, cute, range_constexpr
 
-from ..attention import masks, online_softmax, softmax
+from ..attention import masks, online_softmax
 from ..cache import block_copies
 from ..cache.pages import Chunk
 from ..gradients import accumulate, work_items
@@ -74,7 +74,7 @@ class IndexLossKernel(ptx.Static):
     def run(self, p: Any) -> None:
         base = cta.allocate_bytes(self.shared_bytes, 1024)
         warp = cta.warp_number()
-        p = p._replace(teacher_scale_log2=softmax.scaled(p.teacher_scale_log2, p.scale_factor))
+        p = p._replace(teacher_scale_log2=ptx.times_factor(p.teacher_scale_log2, p.scale_factor))
         l2_group, pairs = Int32(0), Int32(1)
         while pairs > 0:
             work_item, l2_group = work_items.claim_together(p, l2_group, base + self.work_item_at)
@@ -147,7 +147,7 @@ class IndexLossKernel(ptx.Static):
     def normalize(self, p: Any, teacher: cute.Tensor, logits: cute.Tensor, rows: list[Row]) -> None:
         """Make them p and log2(q), which are 0 and -inf for hidden keys."""
         lse = self._numbers(p.student_lse, [row.query for row in rows])
-        scale_log2 = softmax.scaled(p.student_scale_log2, p.index_scale_factor)
+        scale_log2 = ptx.times_factor(p.student_scale_log2, p.index_scale_factor)
         share, limits = 1.0 / Float32(p.teacher_heads), [row.limit for row in rows]
         biases = [-ptx.LOG2_E * x for x in lse]
         biases = online_softmax.biases_from_lse(logits, scale_log2, biases)

@@ -26,7 +26,8 @@ from ..attention.products_sm100 import CONSUMER_REGISTERS, PRODUCER_REGISTERS, P
 from ..cache import block_loads
 from ..hardware import cta, gather, ptx
 from ..hardware import tensor_memory as tmem
-from ..hardware.pipeline import Pipeline, make_pipeline
+from ..hardware.cta import WARPGROUP
+from ..hardware.pipeline import BULK, Pipeline, make_pipeline
 from ..hardware.swizzle import chunk_offset
 from ..hardware.tensor_memory import WARP_TILES
 from ..variant import Variant
@@ -35,7 +36,9 @@ from .params import AttendStrays
 from .stray_producer import Lookup, Share
 
 CONSUMERS = 2
-MMA_WARP, BLOCK_LOADER, OWNER = 8, 10, 11  # warps
+MMA_WARP = WARPGROUP * CONSUMERS  # the first, with one for each consumer
+BLOCK_LOADER = MMA_WARP + CONSUMERS
+OWNER = BLOCK_LOADER + 1
 
 
 class Kernel:
@@ -45,7 +48,7 @@ class Kernel:
     def __init__(self, variant: Variant) -> None:
         self.products = products = Products(variant)
         self.stages = stages = stray_producer.stage_count(products.block_bytes)
-        self.loaders = 2 if products.format else 1  # warps
+        self.loaders = 2 if products.quantized else 1  # warps
         tile_bytes = stages * 2 * products.block_bytes + CONSUMERS * products.query_bytes
 
         @cute.struct
@@ -65,9 +68,9 @@ class Kernel:
         pipeline = make_pipeline(shared.pipeline.data_ptr(), self.stages)
         allocation = shared.tensor_memory.get_tensor(cute.make_layout(1))
         if cute.arch.thread_idx()[0] == 0:
-            block_loads.initialize(self.products, pipeline, CONSUMERS, self.loaders)
+            block_loads.initialize(self.products, pipeline, CONSUMERS * BULK, self.loaders)
             for i in range_constexpr(CONSUMERS):
-                make_pipeline(handoffs + 2 * i, 1).initialize(4)
+                make_pipeline(handoffs + 2 * i, 1).initialize(WARPGROUP)
         base = tmem.allocate(allocation, warp, OWNER)
 
         consumer = ptx.select(warp < MMA_WARP, warp >> 2, warp & 1)

@@ -19,6 +19,7 @@ from ..attention import online_softmax
 from ..attention.products_sm90 import Products
 from ..cache import block_loads
 from ..hardware import cta, fragments, gather, mma, ptx
+from ..hardware.cta import WARPGROUP
 from ..hardware.pipeline import Pipeline, arrive_as_warp, make_pipeline
 from ..variant import Variant
 from . import partials, stray_producer
@@ -26,7 +27,7 @@ from .params import AttendStrays
 from .stray_producer import Share
 
 CONSUMERS = 3
-BLOCK_LOADER = 4 * CONSUMERS  # a warp
+BLOCK_LOADER = WARPGROUP * CONSUMERS  # a warp
 CONSUMER_REGISTERS, PRODUCER_REGISTERS = 152, 56  # scores and accumulators are never held together
 
 
@@ -37,7 +38,7 @@ class Kernel:
     def __init__(self, variant: Variant) -> None:
         self.products = products = Products(variant)
         self.stages = stages = stray_producer.stage_count(products.block_bytes)
-        self.loaders = 4 if products.format else 1  # warps
+        self.loaders = WARPGROUP if products.quantized else 1  # warps
         self.warp_tile_bytes = 16 * mma.row_bytes(products.head_dim)
         tile_bytes = stages * 2 * products.block_bytes + 4 * CONSUMERS * self.warp_tile_bytes
 
@@ -55,7 +56,7 @@ class Kernel:
         keys = shared.tiles.data_ptr().toint()
         pipeline = make_pipeline(shared.pipeline.data_ptr(), self.stages)
         if cute.arch.thread_idx()[0] == 0:
-            block_loads.initialize(self.products, pipeline, 4 * CONSUMERS, self.loaders)
+            block_loads.initialize(self.products, pipeline, WARPGROUP * CONSUMERS, self.loaders)
         cta.publish_barriers()
 
         share = stray_producer.make_share(p, CONSUMERS)

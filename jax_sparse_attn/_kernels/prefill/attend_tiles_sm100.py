@@ -32,7 +32,8 @@ from ..attention import online_softmax
 from ..attention.products_sm100 import CONSUMER_REGISTERS, PRODUCER_REGISTERS, Products, TensorRows
 from ..hardware import cta, fragments, ptx
 from ..hardware import tensor_memory as tmem
-from ..hardware.pipeline import Pipeline, make_pipeline
+from ..hardware.cta import WARPGROUP
+from ..hardware.pipeline import BULK, Pipeline, make_pipeline
 from ..hardware.tensor_memory import WARP_TILES
 from ..variant import Variant
 from . import tile_producer
@@ -42,7 +43,9 @@ from .tiles import Span
 from .warp_tile import WarpTile, make_warp_tile
 
 CONSUMERS = 2
-MMA_WARP, SPAN_LOADER, QUERY_LOADER = 8, 10, 11  # warps
+MMA_WARP = WARPGROUP * CONSUMERS  # the first, with one for each consumer
+SPAN_LOADER = MMA_WARP + CONSUMERS
+QUERY_LOADER = SPAN_LOADER + 1
 PIPELINE_BYTES = 160 * 1024  # two and a half steps of the largest blocks
 MASK_WORDS = 4
 
@@ -82,9 +85,10 @@ class Kernel:
         messages = shared.messages.get_tensor(cute.make_layout((MASK_WORDS + 2, CONSUMERS)))
         allocation = shared.tensor_memory.get_tensor(cute.make_layout(1))
         if cute.arch.thread_idx()[0] == 0:
-            feed.initialize(self.products, (11, CONSUMERS, 1), dequantizers=1)
+            readers = self.threads // 32 - 1, CONSUMERS * BULK, BULK
+            feed.initialize(self.products, readers, dequantizers=1)  # the query loader
             for i in range_constexpr(CONSUMERS):
-                make_pipeline(handoffs + 2 * i, 1).initialize(consumers=4, producers=2)
+                make_pipeline(handoffs + 2 * i, 1).initialize(WARPGROUP, 1 + BULK)  # see `send`
         base = tmem.allocate(allocation, warp, QUERY_LOADER)
 
         number = ptx.select(warp < MMA_WARP, warp >> 2, warp & 1)

@@ -24,6 +24,7 @@ from ..attention import online_softmax
 from ..attention.online_softmax import Rows
 from ..attention.products_sm90 import CONSUMER_REGISTERS, PRODUCER_REGISTERS, Products
 from ..hardware import cta, fragments, ptx
+from ..hardware.cta import WARPGROUP
 from ..variant import Variant
 from . import tile_producer
 from .params import HOLES_SHIFT, AttendTiles
@@ -31,7 +32,7 @@ from .tile_producer import Feed
 from .warp_tile import WarpTile, make_warp_tile
 
 CONSUMERS = 3
-SPAN_LOADER = 4 * CONSUMERS  # a warp; the query loaders follow it
+SPAN_LOADER = WARPGROUP * CONSUMERS  # a warp; the query loaders follow it
 PIPELINE_BYTES = 128 * 1024  # more would shrink L1, which bounds the partial results in flight
 
 
@@ -50,9 +51,8 @@ class Kernel:
         warp = cta.warp_number()
         feed = self.layout.open(SmemAllocator().allocate(self.layout.storage))
         if cute.arch.thread_idx()[0] == 0:
-            feed.initialize(
-                self.products, (5 * CONSUMERS, 4 * CONSUMERS, 4), dequantizers=CONSUMERS
-            )
+            readers = self.threads // 32 - 1, WARPGROUP * CONSUMERS, WARPGROUP
+            feed.initialize(self.products, readers, dequantizers=CONSUMERS)
         cta.publish_barriers()
 
         if warp < SPAN_LOADER:

@@ -159,7 +159,7 @@ def load_blocks(
             chunk = Chunk(first_key, Int32(tiles.block_size), head)
             key = first_tile + pipeline.stage(turn) * 2 * tiles.block_bytes
             targets = {"key": key, "value": key + tiles.block_bytes}
-            if const_expr(tiles.format is None):
+            if const_expr(not tiles.quantized):
                 _load_stage(p, tiles, chunk, targets, pipeline, turn)
             else:
                 if warp == 0:

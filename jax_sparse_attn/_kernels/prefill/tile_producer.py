@@ -160,7 +160,7 @@ def _load_steps(p: AttendTiles, feed: Feed, span: Span, turn: Int32, tiles: Cons
         if lane < words:
             feed.steps[lane, pipeline.stage(turn)] = word
         _load_tile(p, feed, "key", turn, parts, tiles)
-        if const_expr(tiles.format is not None):  # the other warps are busy dequantizing
+        if const_expr(tiles.quantized):  # the other warps are busy dequantizing
             pipeline.wait_empty(turn + 1)
             _load_tile(p, feed, "value", turn + 1, parts, tiles)
         word = following
@@ -224,7 +224,7 @@ def load_queries(p: AttendTiles, feed: Feed, consumers: list[Int32], tiles: Cons
             feed.query_pipeline(consumers[c]).wait_empty(turn)
             with cute.arch.elect_one():
                 _load_consumer_queries(p, feed, span, consumers[c], tiles)
-        if const_expr(tiles.format is not None):
+        if const_expr(tiles.quantized):
             warps = feed.query_barriers.shape[1] // len(consumers)
             _dequantize_steps(p, feed, span, block_turn, tiles, consumers[0], warps)
         elif consumers[0] == 0:

@@ -16,13 +16,15 @@ from ..cache import block_loads
 from ..cache.block_loads import locate_parts
 from ..cache.pages import find_holes
 from ..hardware import cta, ptx
+from ..hardware.cta import WARPGROUP
 from ..hardware.pipeline import Pipeline, make_pipeline
 from ..variant import Variant
 from . import ranking
 from .params import STEP_KEYS, ScoreBlocks
 from .ranking import Tile
 
-CONSUMERS, DEQUANTIZERS, STAGES = 3, 3, 6
+CONSUMERS, STAGES = 3, 6
+DEQUANTIZERS = WARPGROUP - 1  # the last warpgroup, but for the warp that loads
 TILE_ROWS = 64 * CONSUMERS
 
 
@@ -52,7 +54,7 @@ class Kernel(Products):
         tile = ranking.locate_tile(p, ranking.this_work_item(p)[0], TILE_ROWS)
         consumers = (tile.end_row - tile.first_row + 63) >> 6  # the others have no rows
         if cute.arch.thread_idx()[0] == 0:
-            block_loads.initialize(self, pipeline, 4 * consumers, DEQUANTIZERS)
+            block_loads.initialize(self, pipeline, WARPGROUP * consumers, DEQUANTIZERS)
         cta.publish_barriers()
 
         if warp < 4 * CONSUMERS:
@@ -63,7 +65,7 @@ class Kernel(Products):
             cute.arch.setmaxregister_decrease(PRODUCER_REGISTERS)
             if warp & 3 == 0:
                 self.load_keys(p, tile, pipeline, keys, holes)
-            elif const_expr(self.format is not None):
+            elif const_expr(self.quantized):
                 self.dequantize_keys(p, tile, pipeline, keys, (warp & 3) - 1)
 
     @cute.jit

@@ -24,7 +24,8 @@ from cutlass.memory import SmemAllocator
 
 from ..hardware import cta, fragments, ptx
 from ..hardware import tensor_memory as tmem
-from ..hardware.pipeline import Pipeline, arrive_after_copies, make_pipeline
+from ..hardware.cta import WARPGROUP
+from ..hardware.pipeline import BULK, Pipeline, arrive_after_copies, copy_arrivals, make_pipeline
 from ..hardware.swizzle import store_warp_tile, swizzled_tile, transposed
 from ..hardware.tcgen05 import multiply
 from ..variant import Variant
@@ -33,7 +34,8 @@ from .params import CHUNK, HEADS, VALUE_DIM, Tokens
 from .producer import Feed, TokenKernel
 
 STAGES, SCORE_STAGES = 4, 2
-MMA_WARP, GATHERER = 4, 8  # warps
+SOFTMAX_WARPS = WARPGROUP
+MMA_WARP, GATHERER = SOFTMAX_WARPS, 2 * WARPGROUP  # a warp, and the first of four
 HALF = VALUE_DIM // 2  # columns of accumulators
 PART = 64  # columns of them in registers at a time
 
@@ -78,10 +80,10 @@ class Kernel(TokenKernel):
             tiles + (STAGES + 2) * self.stage_bytes,
         )
         if cute.arch.thread_idx()[0] == 0:
-            shared.feed.pipeline.initialize(1, producer.GATHERERS)
-            shared.query_pipeline.initialize(1, 128)
-            shared.score_pipeline.initialize(4, 1)
-            shared.weight_pipeline.initialize(1, 4)
+            shared.feed.pipeline.initialize(BULK, producer.GATHERERS)
+            shared.query_pipeline.initialize(BULK, copy_arrivals(WARPGROUP))
+            shared.score_pipeline.initialize(SOFTMAX_WARPS, BULK)
+            shared.weight_pipeline.initialize(BULK, SOFTMAX_WARPS)
         base = tmem.allocate(allocation, warp, MMA_WARP)
 
         if warp < MMA_WARP:

@@ -20,6 +20,7 @@ from cutlass import Boolean, Float32, Int32, Int64, cute, range_constexpr
 from cutlass.memory import SmemAllocator
 
 from ..hardware import cta, fragments, ptx, wgmma
+from ..hardware.cta import WARPGROUP
 from ..hardware.pipeline import Pipeline, arrive_as_warp, make_pipeline
 from ..hardware.swizzle import chunk_offset, store_warp_tile, swizzled_tile, transposed
 from ..variant import Variant
@@ -27,6 +28,7 @@ from . import producer, token_softmax
 from .params import CHUNK, HEADS, VALUE_DIM, Tokens
 from .producer import Feed, TokenKernel
 
+SOFTMAX_WARPS, OUTPUT_WARPS = WARPGROUP, 2 * WARPGROUP
 STAGES, WEIGHT_STAGES = 5, 3
 HELD = 448  # channels of the queries in the softmax warpgroup's registers
 PART = 128  # channels in one product; one of 256 needs more registers than a thread starts with
@@ -82,13 +84,13 @@ class Kernel(TokenKernel):
         )
         if cute.arch.thread_idx()[0] == 0:
             shared.feed.pipeline.initialize(producer.READERS, producer.GATHERERS)
-            shared.weight_pipeline.initialize(consumers=8, producers=4)
+            shared.weight_pipeline.initialize(consumers=OUTPUT_WARPS, producers=SOFTMAX_WARPS)
         cta.publish_barriers()
 
-        if warp < 4:
+        if warp < SOFTMAX_WARPS:
             cute.arch.setmaxregister_increase(SOFTMAX_REGISTERS)
             self.score(producer.rescaled(p), shared, 16 * warp)
-        elif warp < 12:
+        elif warp < SOFTMAX_WARPS + OUTPUT_WARPS:
             cute.arch.setmaxregister_increase(OUTPUT_REGISTERS)
             self.add(p, shared, 16 * (warp & 3), ((warp >> 2) - 1) * (VALUE_DIM // 2))
         else:
@@ -109,7 +111,7 @@ class Kernel(TokenKernel):
         query = self.read_heads(tile, first_row, range(0, HELD, 16))
         self.release_heads(shared.feed, turn, first_row)
         ptx.fence_async_proxy()
-        cute.arch.barrier(barrier_id=1, number_of_threads=128)
+        cute.arch.barrier(barrier_id=1, number_of_threads=32 * SOFTMAX_WARPS)
         return query
 
     @cute.jit

@@ -12,15 +12,15 @@ from typing import Any, NamedTuple
 import cutlass
 from cutlass import Boolean, Int32, Int64, Uint32, cute, range_constexpr
 
-from ..attention import softmax
 from ..hardware import fragments, ptx
-from ..hardware.pipeline import Pipeline, arrive_after_copies
+from ..hardware.cta import WARPGROUP
+from ..hardware.pipeline import Pipeline, arrive_after_copies, copy_arrivals
 from ..hardware.swizzle import chunk_offset, swizzled_tile
 from ..variant import Variant
 from .params import CHUNK, D_SCORE_BYTES, HEADS
 
-GATHERERS = 128 + 4  # arrivals that fill a stage: each thread's copies, and each warp's stores
-READERS = 8  # arrivals that free one
+GATHERERS = copy_arrivals(WARPGROUP) + WARPGROUP  # arrivals that fill a stage: copies, and stores
+READERS = 2 * WARPGROUP  # arrivals that free one
 SEARCHED = 8  # chunks at a time, in the search for an entry that counts
 
 
@@ -85,7 +85,7 @@ def skip_ignored(p: Any, work_item: WorkItem, first: Int32, end: Int32) -> Int32
 
 def rescaled(p: Any) -> Any:
     """The parameters, with any traced factor in both scales."""
-    scale, scale_log2 = (softmax.scaled(x, p.scale_factor) for x in (p.scale, p.scale_log2))
+    scale, scale_log2 = (ptx.times_factor(x, p.scale_factor) for x in (p.scale, p.scale_log2))
     return p._replace(scale=scale, scale_log2=scale_log2)
 
 

@@ -9,6 +9,7 @@ from cutlass import Int32, Int64, cute
 from cutlass.memory import SmemAllocator
 
 from ..hardware import cta, fragments, ptx, wgmma
+from ..hardware.cta import WARPGROUP
 from ..hardware.pipeline import make_pipeline
 from ..hardware.swizzle import transposed
 from ..variant import Variant
@@ -42,7 +43,7 @@ class Kernel(TokenKernel):
         pipeline = make_pipeline(storage.barriers.data_ptr(), STAGES)
         feed = Feed(pipeline, storage.tiles.data_ptr().toint(), storage.words.data_ptr().toint())
         if cute.arch.thread_idx()[0] == 0:
-            pipeline.initialize(4 * self.consumers, producer.GATHERERS)
+            pipeline.initialize(WARPGROUP * self.consumers, producer.GATHERERS)
         cta.publish_barriers()
 
         if warp < 4 * self.consumers:

@@ -18,6 +18,7 @@ from cutlass.memory import SmemAllocator
 from ..attention import masks, online_softmax
 from ..gradients.params import STATISTICS_BYTES
 from ..hardware import cta, fragments, ptx, wgmma
+from ..hardware.cta import WARPGROUP
 from ..hardware.pipeline import Pipeline, make_pipeline
 from ..variant import Variant
 from . import producer
@@ -53,7 +54,7 @@ class Kernel(TokenKernel):
         weight_pipeline = make_pipeline(barriers + 2 * STAGES, WEIGHT_STAGES)
         if cute.arch.thread_idx()[0] == 0:
             feed.pipeline.initialize(producer.READERS, producer.GATHERERS)
-            weight_pipeline.initialize(consumers=4, producers=4)
+            weight_pipeline.initialize(consumers=WARPGROUP, producers=WARPGROUP)
         cta.publish_barriers()
 
         if warp < 8:
