@@ -73,10 +73,11 @@ void ReadTensorMap(Reader& reader, bool on_blackwell, CUtensorMap* map) {
 
 void ReadParameter(Reader& reader, size_t bytes, bool on_blackwell, Parameter& parameter) {
   const int64_t kind = reader.Next("a parameter's kind", kValue, kTensorMap);
-  if ((kind == kTensorMap) != (bytes == sizeof(CUtensorMap)) || (kind == kPointer && bytes != 8)) {
+  if ((kind == kTensorMap && bytes != sizeof(CUtensorMap)) || (kind == kPointer && bytes != 8)) {
     reader.Refuse("the kernel takes a parameter of " + std::to_string(bytes) + " bytes here");
   }
-  if (kind == kValue) parameter.bits = reader.Next("a value");
+  if (kind == kValue && bytes == sizeof(CUtensorMap)) reader.Next("a null tensor map", 0, 0);
+  if (kind == kValue && bytes != sizeof(CUtensorMap)) parameter.bits = reader.Next("a value");
   if (kind == kPointer) parameter.bits = reinterpret_cast<int64_t>(reader.NextPlace().data());
   if (kind == kTensorMap) ReadTensorMap(reader, on_blackwell, &parameter.map);
 }

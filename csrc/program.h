@@ -6,6 +6,7 @@
 //   place      = buffer offset
 //
 // A launch has as many parameters as its kernel takes. Strides are in bytes and skip the first axis.
+// kValue 0 is also a null pointer, or a tensor map of zeros.
 #pragma once
 
 #include <cuda.h>

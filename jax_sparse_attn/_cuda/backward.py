@@ -1,17 +1,16 @@
 """Launch the backward pass of block-sparse attention."""
 
-import math
-
 import jax
 import jax.numpy as jnp
 
 from .._base.config import Config
+from .._kernels.backward.params import AttendBackward
 from .cache import Cache
-from .calls import Arrays, float_sinks, present, sinks_gradient
+from .calls import LOG2_E, Arrays, float_sinks, present, sinks_gradient
 from .gradients import pairs
 from .gradients.cotangents import scale_for_attention
 from .gradients.pair_schedule import PairCosts, make_pair_schedule
-from .gradients.rounding import Rounding, key_sum_bytes
+from .gradients.rows import RowKernels, Rows
 from .problem import describe
 from .runtime.program import Program
 from .runtime.target import Unsupported, find_target
@@ -29,7 +28,6 @@ def gradients(
         )
     problem, features = describe(arrays, cache, target, config, block_size, scale)
     attend = target.kernel("attend_backward", **features)
-    prepare = target.kernel("prepare_rows", dtype=query.dtype.name)
     key_shape = (problem.batch, *arrays["key"].shape[1:])  # shared keys have a gradient for each
     shapes = {"query": query.shape, "key": key_shape, "value": key_shape}
     others = {"sinks": sinks_gradient(arrays)} if "sinks" in arrays else {}
@@ -37,7 +35,8 @@ def gradients(
         return others | {name: jnp.zeros(shape, query.dtype) for name, shape in shapes.items()}
 
     row_bytes = 4 * problem.head_dim
-    sum_bytes = key_sum_bytes(pairs.check_key_slots(problem), problem.head_dim)
+    pairs.check_key_slots(problem)
+    key_rows = Rows.of_keys(problem.batch, problem.keys, problem.kv_heads, problem.head_dim)
     costs = PairCosts(
         problem.group * row_bytes, 2 * problem.group * row_bytes, work_item_gathered_tiles=(8, 64)
     )
@@ -45,24 +44,35 @@ def gradients(
         problem, costs, config.deterministic_backward, config.max_workspace_bytes
     )
     results = {f"d_{n}": jax.ShapeDtypeStruct(shape, query.dtype) for n, shape in shapes.items()}
-    results |= {name: scratch(sum_bytes) for name in ("key_sums", "value_sums")}
-    results["workspace"] = scratch(schedule.offsets()["end"])
+    results |= {name: scratch(key_rows.sum_bytes) for name in ("key_sums", "value_sums")}
     names = ("query", "block_indices", "output", "lse", "d_output", "d_lse")
     arrays = scale_for_attention(arrays, arrays["value"])
     operands = present(arrays, *names, "scale_factor", "row_factors") | cache.operands()
     operands["sinks"] = float_sinks(arrays, problem.batch, query.shape[2])
     program = Program(operands, results)
-    rounding = Rounding(program, target, query.dtype.name)
-    shared = cache.values(program.places, block_size)
-    shared |= {"has_sinks": "sinks" in arrays, "scale_log2": scale * math.log2(math.e)}
+    at, row_kernels = program.places, RowKernels(program, target, query.dtype.name)
+    factor, entries = at.get("scale_factor"), problem.top_k * schedule.deterministic
 
-    program.zero(shared["key_sums"], sum_bytes)
-    program.zero(shared["value_sums"], sum_bytes)
-    for values in pairs.plan_chunks(program, target, schedule, shared):
-        program.launch_threads(prepare, 8 * values["slots"] * problem.group, values)
-        program.launch(attend, values["l2_group_count"] * schedule.l2_group_work_items, values)
-        rounding.queries(values, "d_query", scale)
-    rounding.keys(values, "key_sums", "d_key", scale)
-    rounding.keys(values | {"scale_factor": None}, "value_sums", "d_value", 1.0)
+    program.zero(at["key_sums"], key_rows.sum_bytes)
+    program.zero(at["value_sums"], key_rows.sum_bytes)
+    for rows, plan in pairs.plan_chunks(program, target, schedule, schedule.deterministic):
+        row_kernels.prepare(rows)
+        params = AttendBackward(
+            cache=cache.flat_params(at, block_size),
+            plan=plan,
+            query=at["query"],
+            d_output=at["d_output"],
+            statistics=at["statistics"],
+            query_sums=at["query_sums"],
+            key_sums=at["key_sums"],
+            value_sums=at["value_sums"],
+            has_sinks="sinks" in arrays,
+            scale_log2=scale * LOG2_E,
+            scale_factor=factor,
+        )
+        program.launch(attend, plan.l2_group_count * plan.l2_group_work_items, params)
+        row_kernels.round(rows, at["query_sums"], at["d_query"], scale, factor, entries)
+    row_kernels.round(key_rows, at["key_sums"], at["d_key"], scale, factor)
+    row_kernels.round(key_rows, at["value_sums"], at["d_value"])
     outputs = program.call()
     return others | {name: outputs[f"d_{name}"] for name in shapes}

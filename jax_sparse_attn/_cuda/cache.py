@@ -1,11 +1,12 @@
 """Describe keys and values to the kernels: flat or paged, in any format."""
 
 import math
-from typing import Any
+from collections.abc import Mapping
 
 import jax.numpy as jnp
 
 from .._base.checks import INT32_MAX
+from .._kernels.cache import params as cache_params
 from ..reference.cache import row_keys
 from ..reference.formats import format_of
 from .calls import Arrays, check_limits
@@ -56,13 +57,22 @@ class Cache:
             operands["page_table"], row = table, jnp.arange(len(table), dtype=jnp.int32)[:, None]
         return operands | {"key_start": arrays["key_start"] + row * self.row_keys}
 
-    def values(self, places: dict[str, Place], tile_rows: int) -> dict[str, Any]:
-        """The kernel parameters, with maps for tiles of `tile_rows` keys."""
-        unused = dict.fromkeys((*_PARTS, "page_table"), places["key"])
-        values: dict[str, Any] = unused | places
-        values |= {f"{name}_map": self._map(values[name], tile_rows) for name in ("key", "value")}
+    def flat_params(self, places: Mapping[str, Place], tile_rows: int) -> cache_params.FlatCache:
+        """With maps for tiles of `tile_rows` keys."""
+        key, value = places["key"], places.get("value")
+        maps = self._map(key, tile_rows), value and self._map(value, tile_rows)
+        return cache_params.FlatCache(*maps, key, value, self.kv_heads)
+
+    def params(self, places: Mapping[str, Place], tile_rows: int) -> cache_params.Cache:
         shift = self.page_size.bit_length() - 1
-        return values | {"page_shift": shift, "pages": self.rows >> shift}
+        return cache_params.Cache(
+            *self.flat_params(places, tile_rows),
+            key_block_scales=places.get("key_block_scales"),
+            value_block_scales=places.get("value_block_scales"),
+            key_scale=places.get("key_scale"),
+            value_scale=places.get("value_scale"),
+            pages=cache_params.Pages(places.get("page_table"), shift, self.rows >> shift),
+        )
 
     def _map(self, base: Place, tile_rows: int) -> TensorMap:
         """`load_block` in _kernels/cache/block_loads.py explains the row axes.

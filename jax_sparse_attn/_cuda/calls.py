@@ -1,5 +1,6 @@
 """Limits, defaults and result shapes that all launchers share."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 from .runtime.target import Unsupported
 
 Arrays = dict[str, jax.Array]
+LOG2_E = math.log2(math.e)
 
 
 def check_limits(limits: Mapping[str, tuple[int, int]]) -> None:

@@ -5,6 +5,7 @@ import math
 import jax
 
 from .._base.config import Config
+from .._kernels.combine.params import Combine
 from .calls import Arrays, attention_results, float_sinks, no_attention
 from .runtime.program import Program
 from .runtime.target import Unsupported, find_target
@@ -26,8 +27,18 @@ def combine(arrays: Arrays, config: Config) -> list[jax.Array]:
     operands = {"outputs": outputs, "residuals": arrays["residuals"]}
     operands["sinks"] = float_sinks(arrays, batch, heads)
     program, vectors = Program(operands, attention_results(shape, dtype)), head_dim // lanes
-    sizes = dict(
-        rows=rows, batch_rows=tokens * heads, parts=parts, heads=heads, row_vectors=vectors
+    at = program.places
+    params = Combine(
+        outputs=at["outputs"],
+        residuals=at["residuals"],
+        sinks=at["sinks"],
+        output=at["output"],
+        lse=at["lse"],
+        rows=rows,
+        batch_rows=tokens * heads,
+        parts=parts,
+        heads=heads,
+        row_vectors=vectors,
     )
-    program.launch_threads(kernel, min(2**28, rows * vectors), program.places | sizes)
+    program.launch_threads(kernel, min(2**28, rows * vectors), params)
     return list(program.call().values())

@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from .._kernels.cache.params import PIECE
-from .._kernels.decode.params import MAX_SPLITS, WARPS
+from .._kernels.cache.params import PIECE, Cache
+from .._kernels.decode.params import MAX_SPLITS, WARPS, AttendDecode, MergeSplits
 from .._kernels.params import reciprocal
 from .problem import Problem
 from .runtime.program import Program
 from .runtime.target import Target
-from .runtime.workspace import ALIGNMENT, ceil_div, even_share, lay_out, scratch
+from .runtime.workspace import ALIGNMENT, ceil_div, even_share, lay_out
 
 MAX_QUERIES = 8  # for each sequence, on average
 ENOUGH_CTAS = 264  # two for each SM of a large GPU
@@ -19,7 +19,8 @@ def add_decode(
     target: Target,
     problem: Problem,
     features: dict[str, Any],
-    values: dict[str, Any],
+    cache: Cache,
+    scale_log2: float,
     budget: int,
 ) -> None:
     attend = target.kernel("attend_decode", **features | {"block_size": None})
@@ -29,18 +30,48 @@ def add_decode(
     affordable = (budget - 2 * ALIGNMENT) // (4 * rows * (problem.head_dim + 1))
     splits = max(1, min(ENOUGH_CTAS // work_items, MAX_SPLITS, turns, affordable))
     splits = even_share(turns, splits)
-    values = values | problem.values() | {"splits": splits, "rows": rows}
-    values |= {"heads": problem.kv_heads * problem.group}
-    counts = {"batch_row": problem.batch, "token": slots // problem.kv_heads, "list": slots}
-    values |= {f"per_{name}": reciprocal(work_items * splits // n) for name, n in counts.items()}
-    values["per_warp_tile"] = reciprocal(splits)
-    if splits == 1:
-        unused = dict.fromkeys(("partials", "partial_lse"), values["lse"])
-        program.launch(attend, work_items, values | unused)
-        return
-    offsets = lay_out(partials=4 * rows * splits * problem.head_dim, partial_lse=4 * rows * splits)
-    workspace = program.add_result("workspace", scratch(offsets["end"]))
-    values |= {name: workspace.plus(offset) for name, offset in offsets.items()}
-    program.launch(attend, work_items * splits, values)
-    merge = target.kernel("merge_splits", dtype=features["dtype"])
-    program.launch_threads(merge, 32 * rows, values)
+    if splits > 1:
+        parts = rows * splits
+        program.add_workspace(lay_out(partials=4 * parts * problem.head_dim, partial_lse=4 * parts))
+    at, ctas = program.places, work_items * splits
+    params = AttendDecode(
+        cache=cache,
+        query=at["query"],
+        block_indices=at["block_indices"],
+        key_start=at["key_start"],
+        visible=at["visible"],
+        sinks=at.get("sinks"),
+        output=at["output"],
+        lse=at["lse"],
+        partials=at.get("partials"),
+        partial_lse=at.get("partial_lse"),
+        per_batch_row=reciprocal(ctas // problem.batch),
+        per_token=reciprocal(ctas // (problem.batch * problem.queries)),
+        per_list=reciprocal(ctas // slots),
+        per_warp_tile=reciprocal(splits),
+        kv_heads=problem.kv_heads,
+        group=problem.group,
+        top_k=problem.top_k,
+        block_shift=problem.block_shift,
+        splits=splits,
+        has_sinks="sinks" in at,
+        scale_log2=scale_log2,
+        scale_factor=at.get("scale_factor"),
+    )
+    program.launch(attend, ctas, params)
+    if splits > 1:
+        merge = MergeSplits(
+            partials=params.partials,
+            partial_lse=params.partial_lse,
+            sinks=params.sinks,
+            output=params.output,
+            lse=params.lse,
+            rows=rows,
+            queries=problem.queries,
+            heads=problem.kv_heads * problem.group,
+            head_dim=problem.head_dim,
+            splits=splits,
+            has_sinks=params.has_sinks,
+        )
+        kernel = target.kernel("merge_splits", dtype=features["dtype"])
+        program.launch_threads(kernel, 32 * rows, merge)

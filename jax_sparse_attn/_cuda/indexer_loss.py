@@ -12,12 +12,13 @@ import jax
 import jax.numpy as jnp
 
 from .._base.config import Config
+from .._kernels.indexer_loss.params import IndexLoss
 from .cache import Cache
-from .calls import Arrays, check_scale, present
+from .calls import LOG2_E, Arrays, check_scale, present
 from .gradients import pairs
 from .gradients.cotangents import scale_for_loss
 from .gradients.pair_schedule import PairCosts, PairSchedule, make_pair_schedule
-from .gradients.rounding import Rounding, key_sum_bytes
+from .gradients.rows import RowKernels, Rows
 from .problem import describe
 from .runtime.program import Program
 from .runtime.target import Unsupported, find_target
@@ -49,13 +50,7 @@ class _Call:
         if index_dtype != dtype:
             raise Unsupported(f"the kernels take index_query of query's {dtype}, got {index_dtype}")
         self.teacher, self.student = teacher, teacher._replace(group=1, head_dim=index_dim)
-        self._values = {
-            "teacher_heads": teacher.group,
-            "teacher_scale_log2": scale * math.log2(math.e),
-            "student_scale_log2": index_scale * math.log2(math.e),
-            "backward": self._backward,
-            "per_entry": not self._backward,
-        }
+        self._scales_log2 = scale * LOG2_E, index_scale * LOG2_E
 
     @functools.cached_property
     def _schedule(self) -> PairSchedule:
@@ -73,18 +68,36 @@ class _Call:
         query, key = (arrays[n].astype(arrays["query"].dtype) for n in ("index_query", "index_key"))
         operands = present(arrays, *_OPERANDS, *_FACTORS)
         operands |= {"index_query": query, "index_key": jnp.repeat(key, self.student.kv_heads, 2)}
-        workspace = scratch(self._schedule.offsets()["end"])
-        return Program(operands | self._cache.operands(), {"workspace": workspace, **results})
+        return Program(operands | self._cache.operands(), results)
 
-    def plan_chunks(self, program: Program) -> Iterator[dict[str, Any]]:
-        unused = dict.fromkeys(("losses", "d_loss", "key_sums"), program.places["workspace"])
-        shared = unused | program.places | self._values
-        return pairs.plan_chunks(program, self.target, self._schedule, shared)
-
-    def launch(self, program: Program, values: dict[str, Any]) -> None:
-        program.launch(
-            self._kernel, values["l2_group_count"] * self._schedule.l2_group_work_items, values
-        )
+    def launch_chunks(self, program: Program) -> Iterator[Rows]:
+        """Plan and launch each query chunk, and then yield its rows."""
+        at, teacher, backward = program.places, self.teacher, self._backward
+        for rows, plan in pairs.plan_chunks(program, self.target, self._schedule, not backward):
+            params = IndexLoss(
+                query=at["query"],
+                key=at["key"],
+                index_query=at["index_query"],
+                index_key=at["index_key"],
+                teacher_lse=at["teacher_lse"],
+                student_lse=at["student_lse"],
+                losses=at.get("losses"),
+                d_loss=at.get("d_loss"),
+                query_sums=at["query_sums"] if backward else None,
+                key_sums=at.get("key_sums"),
+                plan=plan,
+                keys=teacher.keys,
+                kv_heads=teacher.kv_heads,
+                teacher_heads=teacher.group,
+                top_k=teacher.top_k,
+                backward=backward,
+                teacher_scale_log2=self._scales_log2[0],
+                student_scale_log2=self._scales_log2[1],
+                scale_factor=at.get("scale_factor"),
+                index_scale_factor=at.get("index_scale_factor"),
+            )
+            program.launch(self._kernel, plan.l2_group_count * plan.l2_group_work_items, params)
+            yield rows
 
 
 def loss(arrays: Arrays, config: Config, **options: Any) -> list[jax.Array]:
@@ -93,8 +106,7 @@ def loss(arrays: Arrays, config: Config, **options: Any) -> list[jax.Array]:
         return [jnp.zeros(shape[:3], jnp.float32)]
     program = call.program(losses=jax.ShapeDtypeStruct(shape, jnp.float32))
     program.zero(program.places["losses"], 4 * math.prod(shape))
-    for values in call.plan_chunks(program):
-        call.launch(program, values)
+    list(call.launch_chunks(program))
     return [program.call()["losses"].sum(-1)]
 
 
@@ -111,18 +123,17 @@ def gradients(arrays: Arrays, config: Config, **options: Any) -> Arrays:
             "index_key": jnp.zeros(key_shape, query.dtype),
         }
 
-    sum_bytes = key_sum_bytes(problem.batch * problem.keys, problem.head_dim)
+    key_rows = Rows.of_keys(problem.batch, problem.keys, 1, problem.head_dim)
     program = call.program(
         d_index_query=jax.ShapeDtypeStruct(query.shape, query.dtype),
         d_index_key=jax.ShapeDtypeStruct(key_shape, query.dtype),
-        key_sums=scratch(sum_bytes),
+        key_sums=scratch(key_rows.sum_bytes),
     )
-    rounding = Rounding(program, call.target, query.dtype.name)
-    student = {"scale_factor": program.places.get("index_scale_factor")}
-    program.zero(program.places["key_sums"], sum_bytes)
-    for values in call.plan_chunks(program):
-        call.launch(program, values)
-        rounding.queries(values | student, "d_index_query", scale)
-    rounding.keys(values | student | {"kv_heads": 1}, "key_sums", "d_index_key", scale)
+    at, row_kernels = program.places, RowKernels(program, call.target, query.dtype.name)
+    factor = at.get("index_scale_factor")
+    program.zero(at["key_sums"], key_rows.sum_bytes)
+    for rows in call.launch_chunks(program):
+        row_kernels.round(rows, at["query_sums"], at["d_index_query"], scale, factor)
+    row_kernels.round(key_rows, at["key_sums"], at["d_index_key"], scale, factor)
     results = program.call()
     return {name: results[f"d_{name}"] for name in ("index_query", "index_key")}

@@ -11,16 +11,9 @@ from .problem import Problem
 from .runtime.workspace import ALIGNMENT, ceil_div, even_share, lay_out
 
 L2_GROUP_QUERY_BYTES = 16 << 20  # an L2 group's queries stay in L2 while partials stream through it
-MAX_TABLE_BYTES = (
-    1 << 30
-)  # with MAX_CHUNK_GATHERED_TILES, keeps every index into the tables within int32
+MAX_TABLE_BYTES = 1 << 30  # this and the next keep every index into the tables within int32
 MAX_CHUNK_GATHERED_TILES = 1 << 23
-ZEROED_TABLES = (
-    "tile_counter",
-    "l2_group_gathered_tile",
-    "bucket_size",
-    "bucket_fill",
-)  # come first
+ZEROED_TABLES = ("tile_counter", "l2_group_gathered_tile", "bucket_size", "bucket_fill")  # first
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,10 +92,8 @@ class Schedule:
 
 def _fit(schedule: Schedule, budget: int) -> Schedule | None:
     """Choose the size of a query chunk and the capacity for these L2 groups, if any fit."""
-    l2_group_bytes, gathered_tiles = (
-        sum(schedule._table_bytes().values()),
-        schedule.l2_group_gathered_tiles,
-    )
+    l2_group_bytes = sum(schedule._table_bytes().values())
+    gathered_tiles = schedule.l2_group_gathered_tiles
     spare = budget - ALIGNMENT * len(schedule.offsets())
     table_budget = min(MAX_TABLE_BYTES, spare // 8 if schedule.has_strays else spare)
     most = min(table_budget // l2_group_bytes, MAX_CHUNK_GATHERED_TILES // max(gathered_tiles, 1))
@@ -110,9 +101,7 @@ def _fit(schedule: Schedule, budget: int) -> Schedule | None:
         return None
     l2_groups = even_share(schedule.l2_groups, most)
     room = (spare - l2_groups * l2_group_bytes) // schedule.problem.gathered_tile_bytes
-    if (
-        room < 2 * gathered_tiles
-    ):  # a round must be able to start a second L2 group; otherwise run one a query chunk
+    if room < 2 * gathered_tiles:  # a round must be able to start a second L2 group
         l2_groups = 1
     capacity = min(room, l2_groups * gathered_tiles)
     if capacity < gathered_tiles:

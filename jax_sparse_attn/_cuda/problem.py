@@ -33,9 +33,9 @@ class Problem(NamedTuple):
     def is_empty(self) -> bool:
         return 0 in (self.batch, self.queries, self.keys, self.group, self.top_k)
 
-    def values(self) -> dict[str, Any]:
-        """As kernel parameters."""
-        return self._asdict() | {"block_shift": self.block_size.bit_length() - 1}
+    @property
+    def block_shift(self) -> int:
+        return self.block_size.bit_length() - 1
 
     @property
     def consumer_tokens(self) -> int:

@@ -1,19 +1,19 @@
 """Launch block selection: sweeps over the keys, each followed by a merge."""
 
-from typing import Any
+import itertools
 
 import jax
 import jax.numpy as jnp
 
 from .._base.checks import INT32_MAX
 from .._base.config import Config
-from .._kernels.select.params import MAX_SPLITS, NARROW, STEP_KEYS, WIDE
+from .._kernels.select.params import MAX_SPLITS, NARROW, STEP_KEYS, WIDE, ChooseBlocks, ScoreBlocks
 from .cache import Cache
 from .calls import Arrays, check_budget, check_limits
 from .problem import MAX_TOP_K
 from .runtime.program import Program
 from .runtime.target import Unsupported, find_target
-from .runtime.workspace import ALIGNMENT, ceil_div, lay_out, scratch
+from .runtime.workspace import ALIGNMENT, ceil_div, lay_out
 
 BLOCK_SIZES = (64, 128)
 ENOUGH_CTAS = 528  # four for each SM of a large GPU
@@ -22,7 +22,14 @@ MAX_CHUNK_BYTES = 1 << 30
 
 
 def select(
-    arrays: Arrays, config: Config, *, top_k: int, block_size: int, sequences: int, **forced: int
+    arrays: Arrays,
+    config: Config,
+    *,
+    top_k: int,
+    block_size: int,
+    sequences: int,
+    local_blocks: int,
+    initial_blocks: int,
 ) -> list[jax.Array]:
     """Return the lists, or raise Unsupported."""
     target, cache, query = find_target(config), Cache(arrays), arrays["query"]
@@ -56,16 +63,46 @@ def select(
         chosen=4 * top_k * chunk_tiles * tile_rows,
     )
     operands = {"query": query, "position": arrays["position"]} | cache.operands()
-    program = Program(operands, {"block_indices": lists, "workspace": scratch(offsets["end"])})
-    values: dict[str, Any] = cache.values(program.places, STEP_KEYS) | forced
-    values |= {name: values["workspace"].plus(offset) for name, offset in offsets.items()}
-    values |= dict(queries=queries, index_heads=heads, kv_heads=1, top_k=top_k, splits=splits)
-    values |= dict(tile_rows=tile_rows, row_tiles=row_tiles, capacity=capacity)
-    values["block_shift"] = block_size.bit_length() - 1
-    for first in range(0, tiles, chunk_tiles):
+    program = Program(operands, {"block_indices": lists})
+    program.add_workspace(offsets)
+    at = program.places
+    for first, done in itertools.product(range(0, tiles, chunk_tiles), range(0, top_k, capacity)):
         count = min(chunk_tiles, tiles - first)
-        for done in range(0, top_k, capacity):
-            values |= dict(first_tile=first, rows=count * tile_rows, done=done)
-            program.launch(score, count * splits, values)
-            program.launch_threads(choose, 32 * values["rows"], values)
+        sweep = ScoreBlocks(
+            cache=cache.params(at, STEP_KEYS),
+            query=at["query"],
+            key_start=at["key_start"],
+            visible=at["visible"],
+            position=at["position"],
+            candidates=at["candidates"],
+            cutoffs=at["cutoffs"],
+            queries=queries,
+            index_heads=heads,
+            block_shift=block_size.bit_length() - 1,
+            local_blocks=local_blocks,
+            initial_blocks=initial_blocks,
+            first_tile=first,
+            row_tiles=row_tiles,
+            splits=splits,
+            capacity=capacity,
+            done=done,
+        )
+        merge = ChooseBlocks(
+            candidates=at["candidates"],
+            cutoffs=at["cutoffs"],
+            chosen=at["chosen"],
+            block_indices=at["block_indices"],
+            rows=count * tile_rows,
+            tile_rows=tile_rows,
+            queries=queries,
+            index_heads=heads,
+            top_k=top_k,
+            first_tile=first,
+            row_tiles=row_tiles,
+            splits=splits,
+            capacity=capacity,
+            done=done,
+        )
+        program.launch(score, count * splits, sweep)
+        program.launch_threads(choose, 32 * merge.rows, merge)
     return [program.call()["block_indices"]]

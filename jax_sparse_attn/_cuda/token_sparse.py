@@ -1,7 +1,7 @@
 """Launch token-sparse attention and its gradients."""
 
 import math
-from typing import Any
+from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,6 @@ import jax.numpy as jnp
 from .._base.checks import INT32_MAX
 from .._base.config import Config
 from .._kernels.gradients.params import STATISTICS_BYTES
-from .._kernels.params import parameter_kinds
 from .._kernels.token_sparse.params import (
     CHUNK,
     D_SCORE_BYTES,
@@ -19,6 +18,7 @@ from .._kernels.token_sparse.params import (
     slice_channels,
 )
 from .calls import (
+    LOG2_E,
     Arrays,
     attention_results,
     check_budget,
@@ -32,7 +32,7 @@ from .calls import (
 )
 from .combine import combine
 from .gradients.cotangents import scale_for_attention
-from .gradients.rounding import Rounding, key_sum_bytes
+from .gradients.rows import RowKernels, Rows
 from .runtime.program import Place, Program
 from .runtime.target import Unsupported, find_target
 from .runtime.workspace import ALIGNMENT, ceil_div, even_share, lay_out, scratch
@@ -46,8 +46,7 @@ L2_SUM_BYTES = 13 << 20  # of float32 dKV in use at a time, which then stays in 
 LEAST_SPLIT_ENTRIES = 128  # for dKV; each split reads Q and dO again
 
 
-def _describe(arrays: Arrays, value_dim: int, scale: float) -> dict[str, Any]:
-    """The kernel parameters for one query chunk without splits."""
+def _check(arrays: Arrays, value_dim: int, scale: float) -> None:
     batch, queries, heads, _ = arrays["query"].shape
     rows, keys, kv_heads, _ = arrays["key_value"].shape
     top_k = arrays["token_indices"].shape[-1]
@@ -65,13 +64,38 @@ def _describe(arrays: Arrays, value_dim: int, scale: float) -> dict[str, Any]:
             "keys over all batch rows": (rows * keys, INT32_MAX),
         }
     )
-    padded = ceil_div(top_k, 64) * 64
-    values: dict[str, Any] = dict.fromkeys(parameter_kinds(Tokens), Place(0))
-    values |= dict(scale_factor=None, row_factors=None)
-    values |= dict(first_slot=0, slots=batch * queries, queries=queries, keys=keys, heads=heads)
-    values |= dict(head_groups=ceil_div(heads, HEADS), top_k=top_k, padded_top_k=padded)
-    values |= dict(splits=1, split_entries=padded)
-    return values | dict(scale=scale, scale_log2=scale * math.log2(math.e))
+
+
+def _sizes(arrays: Arrays) -> tuple[int, int, int]:
+    """The queries of all batch rows, the head groups of each, and the padded top_k."""
+    (batch, queries, heads, _), top_k = arrays["query"].shape, arrays["token_indices"].shape[-1]
+    return batch * queries, ceil_div(heads, HEADS), ceil_div(top_k, 64) * 64
+
+
+def _params(arrays: Arrays, at: Mapping[str, Place], scale: float) -> Tokens:
+    """What all kernels take, for one query chunk without splits."""
+    tokens, head_groups, padded_top_k = _sizes(arrays)
+    return Tokens(
+        query=at["query"],
+        key_value=at["key_value"],
+        token_indices=at["token_indices"],
+        top_k_lengths=at["top_k_lengths"],
+        key_row=at["key_row"],
+        sinks=at["sinks"],
+        first_slot=0,
+        slots=tokens,
+        queries=arrays["query"].shape[1],
+        keys=arrays["key_value"].shape[1],
+        heads=arrays["query"].shape[2],
+        head_groups=head_groups,
+        top_k=arrays["token_indices"].shape[-1],
+        padded_top_k=padded_top_k,
+        splits=1,
+        split_entries=padded_top_k,
+        scale=scale,
+        scale_log2=scale * LOG2_E,
+        scale_factor=at.get("scale_factor"),
+    )
 
 
 def _operands(arrays: Arrays, *others: str) -> Arrays:
@@ -91,12 +115,13 @@ def attend(arrays: Arrays, config: Config, *, value_dim: int, scale: float) -> l
     query, positive = positive_scale(arrays["query"], scale)
     target = find_target(config)
     kernel = target.kernel("attend_tokens", dtype=query.dtype.name, head_dim=query.shape[3])
-    values, shape = _describe(arrays, value_dim, positive), (*query.shape[:3], value_dim)
+    _check(arrays, value_dim, positive)
+    shape, (tokens, head_groups, _) = (*query.shape[:3], value_dim), _sizes(arrays)
     if _is_empty(arrays):
         output, lse = no_attention(shape, query.dtype)
         return [output, lse, lse]
 
-    work_items, chunks = values["slots"] * values["head_groups"], ceil_div(values["top_k"], CHUNK)
+    work_items, chunks = tokens * head_groups, ceil_div(arrays["token_indices"].shape[-1], CHUNK)
     affordable = config.max_workspace_bytes // (math.prod(shape[:3]) * (2 * value_dim + 8))
     splits = max(
         1, min(ENOUGH_WORK_ITEMS // work_items, chunks // LEAST_CHUNKS, MAX_SPLITS, affordable)
@@ -106,8 +131,15 @@ def attend(arrays: Arrays, config: Config, *, value_dim: int, scale: float) -> l
     results = attention_results((splits * len(query), *shape[1:]), query.dtype)
     results["max_logits"] = results["lse"]
     program = Program(_operands(arrays | {"query": query}), results)
-    values |= program.places | dict(splits=splits, split_entries=CHUNK * split_chunks)
-    program.launch(kernel, work_items * splits, values)
+    at = program.places
+    params = _params(arrays, at, positive)._replace(
+        splits=splits,
+        split_entries=CHUNK * split_chunks,
+        output=at["output"],
+        lse=at["lse"],
+        max_logits=at["max_logits"],
+    )
+    program.launch(kernel, work_items * splits, params)
     called = program.call()
     parts = [called[name] for name in ("output", "lse", "max_logits")]
     if splits == 1:
@@ -116,11 +148,10 @@ def attend(arrays: Arrays, config: Config, *, value_dim: int, scale: float) -> l
     return [*combine(arrays | {"outputs": outputs, "residuals": residuals}, config), largest.max(0)]
 
 
-def _key_splits(values: dict[str, Any], channels: int) -> dict[str, int]:
+def _key_split_entries(keys: int, padded_top_k: int, channels: int) -> int:
     """Cut sorted lists so that L2 holds the sums that all queries' splits add to at a time."""
-    wanted = ceil_div(4 * channels * values["keys"], L2_SUM_BYTES)
-    entries = max(LEAST_SPLIT_ENTRIES, 64 * ceil_div(values["padded_top_k"], 64 * wanted))
-    return dict(splits=ceil_div(values["padded_top_k"], entries), split_entries=entries)
+    wanted = ceil_div(4 * channels * keys, L2_SUM_BYTES)
+    return max(LEAST_SPLIT_ENTRIES, 64 * ceil_div(padded_top_k, 64 * wanted))
 
 
 def _sorted_lists(arrays: Arrays) -> jax.Array:
@@ -134,17 +165,17 @@ def _sorted_lists(arrays: Arrays) -> jax.Array:
 
 def gradients(arrays: Arrays, config: Config, *, value_dim: int, scale: float) -> Arrays:
     target, query = find_target(config), arrays["query"]
-    values = _describe(arrays, value_dim, scale)
-    (batch, _, heads, head_dim), dtype = query.shape, query.dtype.name
+    _check(arrays, value_dim, scale)
+    (batch, length, heads, head_dim), dtype = query.shape, query.dtype.name
     d_scores, queries, keys = (
         target.kernel(name, dtype=dtype, head_dim=head_dim)
         for name in ("token_slopes", "token_queries", "token_keys")
     )
-    prepare = target.kernel("prepare_rows", dtype=dtype)
     if config.deterministic_backward:
         raise Unsupported("the token-sparse gradient kernels cannot honour deterministic_backward")
-    tokens, key_rows = values["slots"], batch * values["keys"]
-    check_limits({"keys (B * S) for gradients": (key_rows, INT32_MAX // 64)})
+    tokens, head_groups, padded_top_k = _sizes(arrays)
+    key_rows = Rows.of_keys(batch, arrays["key_value"].shape[1], 1, head_dim)
+    check_limits({"keys (B * S) for gradients": (key_rows.slots, INT32_MAX // 64)})
     shapes = {"query": query.shape, "key_value": (batch, *arrays["key_value"].shape[1:])}
     others = {"sinks": sinks_gradient(arrays)} if "sinks" in arrays else {}
     if _is_empty(arrays):
@@ -152,35 +183,42 @@ def gradients(arrays: Arrays, config: Config, *, value_dim: int, scale: float) -
 
     sizes = {
         "statistics": heads * STATISTICS_BYTES,
-        "d_scores": values["head_groups"] * values["padded_top_k"] // 16 * D_SCORE_BYTES,
+        "d_scores": head_groups * padded_top_k // 16 * D_SCORE_BYTES,
     }
     budget = config.max_workspace_bytes
     check_budget(sum(sizes.values()) + 2 * ALIGNMENT, budget)
     most = min((budget - 2 * ALIGNMENT) // sum(sizes.values()), MAX_CHUNK_TOKENS)
-    chunk_tokens, sum_bytes = even_share(tokens, most), key_sum_bytes(key_rows, head_dim)
+    chunk_tokens = even_share(tokens, most)
     offsets = lay_out(**{name: chunk_tokens * size for name, size in sizes.items()})
     results = {f"d_{name}": jax.ShapeDtypeStruct(shape, dtype) for name, shape in shapes.items()}
-    results |= {"key_sums": scratch(sum_bytes), "workspace": scratch(offsets["end"])}
-    key_splits = _key_splits(values, slice_channels(head_dim))
-    key_work_items = key_splits["splits"] * head_dim // slice_channels(head_dim)  # for each token
-    if key_splits["splits"] > 1:
+    results["key_sums"] = scratch(key_rows.sum_bytes)
+    entries = _key_split_entries(key_rows.queries, padded_top_k, slice_channels(head_dim))
+    splits, slices = ceil_div(padded_top_k, entries), head_dim // slice_channels(head_dim)
+    if splits > 1:
         arrays = arrays | {"token_indices": _sorted_lists(arrays)}
     gain = abs(scale) * arrays.get("scale_factor", 1.0)
     arrays = scale_for_attention(arrays, arrays["key_value"], gain)
     program = Program(_operands(arrays, "output", "lse", "d_output", "d_lse"), results)
-    places = program.places
-    values |= places | {name: places["workspace"].plus(at) for name, at in offsets.items()}
-    values |= dict(kv_heads=1, group=heads, head_dim=value_dim)
+    program.add_workspace(offsets)
+    at, row_kernels = program.places, RowKernels(program, target, dtype)
+    params = _params(arrays, at, scale)._replace(
+        d_output=at["d_output"],
+        statistics=at["statistics"],
+        d_scores=at["d_scores"],
+        d_query=at["d_query"],
+        key_sums=at["key_sums"],
+        row_factors=at.get("row_factors"),
+    )
 
-    program.zero(places["key_sums"], sum_bytes)
+    program.zero(at["key_sums"], key_rows.sum_bytes)
     for first in range(0, tokens, chunk_tokens):
         count = min(chunk_tokens, tokens - first)
-        values |= dict(first_slot=first, slots=count)
-        program.launch_threads(prepare, 8 * count * heads, values)
-        program.launch(d_scores, count * values["head_groups"], values)
-        program.launch(queries, count * values["head_groups"], values)
-        program.launch(keys, count * key_work_items, values | key_splits)
-    values |= dict(batch=batch, head_dim=head_dim, places=places["workspace"], scale_factor=None)
-    Rounding(program, target, dtype).keys(values, "key_sums", "d_key_value", 1.0)
+        chunk = params._replace(first_slot=first, slots=count)
+        row_kernels.prepare(Rows(first, count, length, 1, heads, value_dim))
+        program.launch(d_scores, count * head_groups, chunk)
+        program.launch(queries, count * head_groups, chunk)
+        split = chunk._replace(splits=splits, split_entries=entries)
+        program.launch(keys, count * splits * slices, split)
+    row_kernels.round(key_rows, at["key_sums"], at["d_key_value"])
     outputs = program.call()
     return others | {name: outputs[f"d_{name}"] for name in shapes}

@@ -21,7 +21,7 @@ from cutlass._mlir import ir
 from cutlass.experimental.cuda import tensor_map
 
 from .hardware import ptx
-from .params import PARAMETER_BYTES, parameter_kinds
+from .params import PARAMETER_BYTES, unflatten
 from .variant import Variant
 
 _SCALARS = {"int": Int32, "long": Int64, "float": Float32, "address": Int64, "table": Int64}
@@ -60,9 +60,10 @@ def _device_value(kind: str, value: Any) -> Any:
 
 
 @cute.kernel
-def _entry(kernel: Constexpr, signature: Constexpr, values: tuple) -> None:
-    kinds = parameter_kinds(signature).values()
-    kernel.run(signature(*map(_device_value, kinds, values)))
+def _entry(kernel: Constexpr, variant: Constexpr, values: tuple) -> None:
+    device_values = map(_device_value, variant.parameters.values(), values)
+    named = dict(zip(variant.parameters, device_values, strict=True))
+    kernel.run(unflatten(variant.signature, named))
 
 
 @cute.jit
@@ -71,9 +72,9 @@ def _stub(kernel: Constexpr, variant: Constexpr, scalars: tuple, ctas: Int32) ->
 
     The grid must be a run-time value, or the compiler folds it and the CTA index into the kernel.
     """
-    values = tuple(map(_host_value, parameter_kinds(variant.signature).values(), scalars))
+    values = tuple(map(_host_value, variant.parameters.values(), scalars))
     _entry.set_name_prefix(variant.kernel)
-    _entry(kernel, variant.signature, values).launch(
+    _entry(kernel, variant, values).launch(
         grid=(ctas, 1, 1),
         block=(kernel.threads, 1, 1),
         min_blocks_per_mp=max(kernel.ctas_per_sm, 1),
@@ -97,7 +98,7 @@ class Compiled:
 
 def compile_variant(variant: Variant) -> Compiled:
     module = importlib.import_module(f".{variant.module}", __package__)
-    kernel, kinds = module.Kernel(variant), parameter_kinds(variant.signature).values()
+    kernel, kinds = module.Kernel(variant), variant.parameters.values()
     scalars = tuple(_SCALARS.get(kind, Int64)(0) for kind in kinds)
     with tempfile.TemporaryDirectory() as dump:
         options = f"--gpu-arch {variant.arch} --keep-cubin --keep-ptx --dump-dir {dump}"

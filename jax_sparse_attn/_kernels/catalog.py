@@ -10,7 +10,6 @@ from .combine import params as combine
 from .decode import params as decode
 from .gradients import params as gradients
 from .indexer_loss import params as indexer_loss
-from .params import without_tma
 from .prefill import params as prefill
 from .select import params as select
 from .token_sparse import params as token_sparse
@@ -75,12 +74,9 @@ def _variants() -> Iterator[Variant]:
 
     for path, (signature, variants, families) in _FAMILY_KERNELS.items():
         for family in families:
-            own, module = (
-                signature if family.has_tma else without_tma(signature),
-                f"{path}_{family.name}",
-            )
+            module = f"{path}_{family.name}"
             for arch, features in itertools.product(family.archs, variants):
-                yield Variant(kernel(path), own, module, arch, family, **features)
+                yield Variant(kernel(path), signature, module, arch, family, **features)
     for (path, signature), family in itertools.product(_TILED_KERNELS.items(), FAMILIES):
         yield from (Variant(kernel(path), signature, path, arch, family) for arch in family.archs)
     for arch, (path, (signature, variants)) in itertools.product(ARCHS, _SHARED_KERNELS.items()):

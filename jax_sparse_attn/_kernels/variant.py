@@ -4,6 +4,8 @@ import dataclasses
 import re
 from typing import NamedTuple
 
+from .params import parameter_kinds
+
 
 class Tiling(NamedTuple):
     """How a kernel family groups query rows. A row is one token's one query head."""
@@ -65,6 +67,12 @@ class Variant:
     block_size: int | None = None
     index_dim: int | None = None
     cache: str | None = None  # the quantized format that it reads
+
+    @property
+    def parameters(self) -> dict[str, str]:
+        """The kinds of what the cubin takes, by name and in order."""
+        kinds, has_tma = parameter_kinds(self.signature), not self.family or self.family.has_tma
+        return {name: kind for name, kind in kinds.items() if has_tma or kind != "tensor_map"}
 
     @property
     def source_family(self) -> Family | None:

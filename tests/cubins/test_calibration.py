@@ -1,5 +1,7 @@
 """The emulator gives exact products for another compiler's SM100 code, unless it misreads PTX."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,7 +9,7 @@ import pytest
 
 from jax_sparse_attn._cuda.runtime.installed import Kernel
 from jax_sparse_attn._cuda.runtime.program import Program
-from jax_sparse_attn._kernels.params import make_signature
+from jax_sparse_attn._kernels.params import Address
 from jax_sparse_attn._kernels.variant import Variant
 from support import built, emulator
 from support.backends import EMULATED
@@ -28,7 +30,7 @@ MISREADINGS = {
     "A in tensor memory": ("k / 2 + i / 2 * 4][at + i % 2 * 8]", "k + i / 2][at + i % 2 * 8]"),
     "both MN-major": ("a_mn_major = bits(c.idesc, 15, 1)", "a_mn_major = false"),
 }
-SIGNATURE = make_signature("Product", dict.fromkeys(("a", "b", "d", "scratch", "trace"), "address"))
+SIGNATURE = NamedTuple("Product", [(name, Address) for name in ("a", "b", "d", "scratch", "trace")])
 
 
 def wrong_elements(case, schedule, model=MODEL):

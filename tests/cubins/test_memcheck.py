@@ -15,8 +15,8 @@ import jax, numpy as np
 import jax_sparse_attn as jsa
 from jax_sparse_attn._cuda.runtime.program import Program
 
-name, size, launch = sys.argv[1], int(sys.argv[2]), Program.launch
-Program.launch = lambda self, kernel, ctas, values: launch(
+name, size, launch = sys.argv[1], int(sys.argv[2]), Program._add_launch
+Program._add_launch = lambda self, kernel, ctas, values: launch(
     self, kernel, ctas, values | {name: values[name].plus(size)}
 )
 query, key = np.ones((1, 1, 16, 64), "float16"), np.ones((1, 512, 1, 64), "float16")

@@ -9,7 +9,6 @@ from jax import ShapeDtypeStruct as Shape
 
 import jax_sparse_attn as jsa
 from jax_sparse_attn._cuda.runtime.program import Place, Program
-from jax_sparse_attn._kernels.params import parameter_kinds
 from support.built import ROOT
 from support.cases import log_uniform
 from support.launches import bytes_after, check_tensor_maps
@@ -17,14 +16,14 @@ from support.lowering import abstract_operands, attention_text, cuda_text, gradi
 
 REFUSALS = r"take at most \d+|needs max_workspace_bytes of at least|raise max_workspace_bytes"
 DRAWS = 40
-LAUNCH, ZERO = Program.launch, Program.zero
+LAUNCH, ZERO = Program._add_launch, Program.zero
 
 
 def checked_launch(program, kernel, ctas, values):
     assert 0 < ctas < 2**31
     if not kernel.variant.source_family:  # these number their threads with 32 bits
         assert ctas * kernel.manifest["threads"] <= 2**31
-    for name, kind in parameter_kinds(kernel.variant.signature).items():
+    for name, kind in kernel.variant.parameters.items():
         value = values.get(name)
         if isinstance(value, Place):
             assert bytes_after(program, value) >= 0, name
@@ -101,7 +100,7 @@ def tokens(rng, served):
 
 @pytest.mark.parametrize("draw", [attention, gradients, paged, selection, loss, tokens])
 def test_any_size_is_served_or_refused(monkeypatch, draw):
-    monkeypatch.setattr(Program, "launch", checked_launch)
+    monkeypatch.setattr(Program, "_add_launch", checked_launch)
     monkeypatch.setattr(Program, "zero", checked_zero)
     monkeypatch.setattr("jax_sparse_attn._cuda.runtime.program.MAX_LAUNCHES", 3000)
     served_calls = 0

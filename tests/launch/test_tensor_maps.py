@@ -14,14 +14,13 @@ import jax_sparse_attn as jsa
 from jax_sparse_attn._cuda.cache import PAGE_SIZES, Cache
 from jax_sparse_attn._cuda.runtime.program import Program, _encode
 from jax_sparse_attn._kernels.catalog import CATALOG
-from jax_sparse_attn._kernels.params import parameter_kinds
 from jax_sparse_attn._kernels.variant import capability
 from support import handler
 from support.launches import bytes_after, check_tensor_maps, tensor_maps
 from support.lowering import abstract_operands, cuda_text, gradient_of, on_gpu
 
 WINDOW = 128 << 10
-WITH_MAPS = [v for v in CATALOG if "tensor_map" in parameter_kinds(v.signature).values()]
+WITH_MAPS = [v for v in CATALOG if "tensor_map" in v.parameters.values()]
 
 
 def calls(variant):
@@ -48,7 +47,7 @@ def calls(variant):
 
 def lowered_maps(variants):
     """Check each map. Return the variants that had one, and each with the bytes of its buffer."""
-    seen, maps, launch = set(), {}, Program.launch
+    seen, maps, launch = set(), {}, Program._add_launch
 
     def record(program, kernel, ctas, values):
         check_tensor_maps(program, kernel, values)
@@ -60,7 +59,7 @@ def lowered_maps(variants):
         launch(program, kernel, ctas, values)
 
     jax.clear_caches()
-    with mock.patch.object(Program, "launch", record):
+    with mock.patch.object(Program, "_add_launch", record):
         for variant in variants:
             for call in calls(variant) if variant not in seen else ():
                 cuda_text(*call)

@@ -1,7 +1,5 @@
 """What a launch must satisfy, whatever the GPU that happens to run it."""
 
-from jax_sparse_attn._kernels.params import parameter_kinds
-
 
 def bytes_after(program, place):
     array = [*program._operands.values(), *program._results.values()][place.buffer]
@@ -9,8 +7,8 @@ def bytes_after(program, place):
 
 
 def tensor_maps(kernel, values):
-    kinds = parameter_kinds(kernel.variant.signature)
-    return [values[name] for name, kind in kinds.items() if kind == "tensor_map"]
+    kinds = kernel.variant.parameters
+    return [values[name] for name in kinds if kinds[name] == "tensor_map" and values[name]]
 
 
 def check_tensor_maps(program, kernel, values):

@@ -31,9 +31,8 @@ class PairCosts(NamedTuple):
 
     sum_bytes: int  # of float32 query gradients, for one pair
     slot_bytes: int  # that L2 should hold for one slot
-    work_item_gathered_tiles: tuple[
-        int, int
-    ]  # fewer load and flush their keys more often; more balance worse
+    # The least and the most: fewer load and flush their keys more often, more balance worse.
+    work_item_gathered_tiles: tuple[int, int]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,7 +80,7 @@ class PairSchedule:
         )
 
     def offsets(self) -> dict[str, int]:
-        """Where each table starts in the workspace. Those before "work items" start as zero."""
+        """Where each table starts in the workspace. Those before "work_items" start as zero."""
         entries, l2_groups = self.chunk_slots * self.problem.top_k, self.chunk_l2_groups
         sums = self.chunk_slots * self.parts + 1  # rows come in twos
         return lay_out(

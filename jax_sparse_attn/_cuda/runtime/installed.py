@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import jax
 
 from ..._kernels.catalog import CATALOG
-from ..._kernels.params import PARAMETER_BYTES, parameter_kinds
+from ..._kernels.params import PARAMETER_BYTES
 from ..._kernels.variant import OLDEST_DRIVERS, Variant
 
 FFI_TARGET = "jax_sparse_attn_launch"
@@ -35,7 +35,7 @@ class Kernel(NamedTuple):
 
 def register_cubin(native: Any, kernel: Kernel, cubin: bytes) -> None:
     keys = ("symbol", "threads", "shared_bytes", "ctas_per_sm")
-    sizes = [PARAMETER_BYTES[kind] for kind in parameter_kinds(kernel.variant.signature).values()]
+    sizes = [PARAMETER_BYTES[kind] for kind in kernel.variant.parameters.values()]
     launch, driver = [kernel.manifest[key] for key in keys], OLDEST_DRIVERS[kernel.variant.arch]
     native.register_kernel(kernel.handle, cubin, *launch, sizes, *driver)
 

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from ..._kernels.params import parameter_kinds
+from ..._kernels.params import flatten
 from .installed import FFI_TARGET, Kernel
 from .target import Unsupported
-from .workspace import ceil_div
+from .workspace import ceil_div, scratch
 
 MAX_LAUNCHES = 1 << 18  # a tiny workspace could ask for billions, and lowering would never end
 
@@ -24,7 +24,6 @@ class _Word(enum.IntEnum):
     TENSOR_MAP = 4
 
 
-_OPTIONAL = ("scale_factor", "index_scale_factor", "row_factors")  # null unless given
 _VALUE_FORMATS = {"int": "<i4x", "long": "<q", "float": "<f4x"}
 
 
@@ -48,11 +47,11 @@ class TensorMap(NamedTuple):
 
 
 def _encode(kind: str, value: Any) -> Sequence[int]:
+    if value is None and kind not in _VALUE_FORMATS:  # a null pointer or tensor map
+        return (_Word.VALUE, 0)
     if kind == "tensor_map":
         base, dims, box, strides = value
         return (_Word.TENSOR_MAP, *base, len(dims), *dims, *box, *strides)
-    if value is None:  # a null pointer
-        return (_Word.VALUE, 0)
     if kind in _VALUE_FORMATS:
         return (_Word.VALUE, *struct.unpack("<q", struct.pack(_VALUE_FORMATS[kind], value)))
     return (_Word.POINTER, *value)
@@ -72,16 +71,22 @@ class Program:
 
     def add_result(self, name: str, shape: jax.ShapeDtypeStruct) -> Place:
         self._results[name] = shape
-        return self.places.setdefault(name, Place(len(self.places)))
+        return self.places.setdefault(name, Place(len(self._operands) + len(self._results) - 1))
+
+    def add_workspace(self, offsets: Mapping[str, int]) -> None:
+        """Add a result that holds the tables of `workspace.lay_out`, and a place for each."""
+        workspace = self.add_result("workspace", scratch(offsets["end"]))
+        self.places |= {name: workspace.plus(offset) for name, offset in offsets.items()}
 
     def zero(self, place: Place, size: int) -> None:
         self._words += (_Word.FILL, *place, size, 0)
 
-    def launch(self, kernel: Kernel, ctas: int, values: dict[str, Any]) -> None:
-        """Launch with the `values` that the kernel's signature names.
+    def launch(self, kernel: Kernel, ctas: int, params: tuple) -> None:
+        """The handler cuts a persistent kernel's `ctas` to what the device runs at once."""
+        assert type(params) is kernel.variant.signature
+        self._add_launch(kernel, ctas, flatten(params))
 
-        The handler cuts a persistent kernel's `ctas` to what the device runs at once.
-        """
+    def _add_launch(self, kernel: Kernel, ctas: int, values: dict[str, Any]) -> None:
         self._launches += 1
         if self._launches > MAX_LAUNCHES:
             raise Unsupported(
@@ -90,11 +95,11 @@ class Program:
             )
         index = self._kernels.setdefault(kernel.handle, len(self._kernels))
         self._words += (_Word.LAUNCH, index, ctas)
-        for name, kind in parameter_kinds(kernel.variant.signature).items():
-            self._words += _encode(kind, values.get(name) if name in _OPTIONAL else values[name])
+        for name, kind in kernel.variant.parameters.items():
+            self._words += _encode(kind, values[name])
 
-    def launch_threads(self, kernel: Kernel, threads: int, values: dict[str, Any]) -> None:
-        self.launch(kernel, ceil_div(threads, kernel.manifest["threads"]), values)
+    def launch_threads(self, kernel: Kernel, threads: int, params: tuple) -> None:
+        self.launch(kernel, ceil_div(threads, kernel.manifest["threads"]), params)
 
     def call(self) -> dict[str, jax.Array]:
         """Run the program. Results, and so workspace, start with arbitrary contents."""

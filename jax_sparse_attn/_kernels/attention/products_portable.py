@@ -6,13 +6,13 @@ several CTAs share an SM and hide each other's waits.
 """
 
 from collections.abc import Sequence
-from typing import Any
 
-from cutlass import Boolean, Int32, cute
+from cutlass import Boolean, Int32, Int64, cute
 
 from ..cache import block_copies
 from ..cache.pages import PIECE, Chunk, locate
-from ..cache.reader import CacheReader
+from ..cache.params import Cache
+from ..cache.reader import Attends, CacheReader
 from ..hardware import cta, fragments, gather, mma
 from ..variant import Variant
 from . import online_softmax
@@ -40,38 +40,48 @@ class Products(CacheReader):
         """The address of the key tile; the value tile follows it."""
         return cta.allocate_bytes(self.shared_bytes, 128)
 
-    def load_chunk(self, p: Any, name: str, chunk: Chunk, tile: Int32) -> None:
+    def load_chunk(self, cache: Cache, name: str, chunk: Chunk, tile: Int32) -> None:
         """Start filling a tile with keys or values."""
         place, shape = mma.place(self.head_dim), (CHUNK, self.head_dim)
         if not self.quantized:
-            block_copies.copy_block(p, getattr(p, name), chunk, shape, self.threads, place, tile)
+            array = getattr(cache, name)
+            block_copies.copy_block(
+                array, cache.kv_heads, cache.pages, chunk, shape, self.threads, place, tile
+            )
         else:
             first = PIECE * cta.warp_number()  # a piece each
-            piece, start = locate(p, chunk.after(first), PIECE), tile + first * self.row_bytes
-            self.fetch_piece(p, name, piece, lambda *at: start + place(*at))
+            piece, start = (
+                locate(cache.pages, chunk.after(first), PIECE),
+                tile + first * self.row_bytes,
+            )
+            self.fetch_piece(cache, name, piece, lambda *at: start + place(*at))
             cute.arch.cp_async_commit_group()
 
-    def await_chunk(self, p: Any, name: str, tile: Int32) -> None:
+    def await_chunk(self, cache: Cache, name: str, tile: Int32) -> None:
         """Finish `load_chunk`. Call once for each, from all threads."""
         cute.arch.cp_async_wait_group(0)
         if self.quantized:
             cute.arch.sync_warp()
             first = PIECE * cta.warp_number()
-            self.dequantize_rows(p, name, (first, first + PIECE, 8), mma.place(self.head_dim), tile)
+            self.dequantize_rows(
+                cache, name, (first, first + PIECE, 8), mma.place(self.head_dim), tile
+            )
         cute.arch.sync_threads()
 
-    def begin(self, p: Any, tiles: Int32, sources: Int32, first: Chunk) -> list[Int32]:
+    def begin(
+        self, cache: Cache, query: Int64, tiles: Int32, sources: Int32, first: Chunk
+    ) -> list[Int32]:
         """Load the first keys and the queries, whose rows lanes 0 to 15 name, and return those."""
         warp_tile = tiles + self.tile_bytes + cta.warp_number() * 16 * self.row_bytes
         cute.arch.sync_threads()  # the previous values have been read
-        gather.gather_warp_tile(p.query, sources, self.head_dim, warp_tile)
-        self.load_chunk(p, "key", first, tiles)
+        gather.gather_warp_tile(query, sources, self.head_dim, warp_tile)
+        self.load_chunk(cache, "key", first, tiles)
         return gather.read_warp_tile(self.head_dim, warp_tile)
 
     @cute.jit
     def attend(
         self,
-        p: Any,
+        p: Attends,
         tiles: Int32,
         rows: Rows,
         query: Sequence[Int32],
@@ -83,13 +93,13 @@ class Products(CacheReader):
         """Attend to the first chunk, whose keys are on their way, and request the second's keys."""
         busy = cute.arch.vote_any_sync(wanted[0] | wanted[1])
         scores = fragments.zeros(CHUNK)
-        self.await_chunk(p, "key", tiles)
-        self.load_chunk(p, "value", chunks[0], tiles + self.tile_bytes)
+        self.await_chunk(p.cache, "key", tiles)
+        self.load_chunk(p.cache, "value", chunks[0], tiles + self.tile_bytes)
         if busy:
             mma.add_transposed(scores, query, mma.Tile(tiles, self.head_dim, self.dtype))
-        self.await_chunk(p, "value", tiles + self.tile_bytes)
+        self.await_chunk(p.cache, "value", tiles + self.tile_bytes)
         if chunks[1].count > 0:
-            self.load_chunk(p, "key", chunks[1], tiles)
+            self.load_chunk(p.cache, "key", chunks[1], tiles)
         if busy:
             online_softmax.softmax_step(rows, scores, wanted, limits, holes, p.scale_log2)
             weights = fragments.round_weights(scores, self.values.dtype)

@@ -1,13 +1,20 @@
 """Cut neighbouring tokens into spans, each of one sequence."""
 
-from typing import Any
+from typing import Protocol
 
 import cutlass
 from cutlass import Int32, cute
 
 
+class HasRanges(Protocol):
+    @property
+    def key_start(self) -> cute.Tensor: ...
+    @property
+    def visible(self) -> cute.Tensor: ...
+
+
 @cute.jit
-def find_span(p: Any, first: Int32, begin: Int32, last: Int32) -> tuple[Int32, Int32, Int32]:
+def find_span(p: HasRanges, first: Int32, begin: Int32, last: Int32) -> tuple[Int32, Int32, Int32]:
     """Where the sequence at token `begin` ends, at most `last`; its start; the most keys it sees.
 
     Tokens count from `first`. Call from a whole warp.

@@ -5,8 +5,6 @@ Each warp holds dK and dV of 16 keys, and then computes a share of the tile's dQ
 tile's rows arrive.
 """
 
-from typing import Any
-
 import cutlass
 from cutlass import Int32, cute, range_constexpr
 
@@ -17,6 +15,7 @@ from ..gradients.work_items import WORK_ITEM_BYTES, Row, WorkItem
 from ..hardware import cta, fragments, gather, mma, ptx
 from ..variant import Variant, capability
 from . import score_gradients
+from .params import AttendBackward
 from .score_gradients import COLUMN_BYTES, Columns
 
 ROWS = 32
@@ -44,46 +43,54 @@ class Kernel(ptx.Static):
         return mma.Tile(base + offset, columns, self.dtype)
 
     @cute.jit
-    def run(self, p: Any) -> None:
+    def run(self, p: AttendBackward) -> None:
         base = cta.allocate_bytes(self.shared_bytes, 128)
         warp = cta.warp_number()
         p = p._replace(scale_log2=ptx.times_factor(p.scale_log2, p.scale_factor))
         l2_group, pairs = Int32(0), Int32(1)
         while pairs > 0:
-            work_item, l2_group = work_items.claim_together(p, l2_group, base + self.work_item_at)
+            work_item, l2_group = work_items.claim_together(
+                p.plan, l2_group, base + self.work_item_at
+            )
             pairs = work_item.pairs
             if pairs > 0:
                 self.walk(p, base, warp, work_item)
 
     @cute.jit
-    def walk(self, p: Any, base: Int32, warp: Int32, work_item: WorkItem) -> None:
+    def walk(self, p: AttendBackward, base: Int32, warp: Int32, work_item: WorkItem) -> None:
         chunk = Chunk(work_item.first_key, work_item.keys, work_item.kv_head)
         shape = (self.block_size, self.head_dim)
         for i in range_constexpr(2):
             tile = self.tile(base, _KEY + i).address
             place = mma.place(self.head_dim)
-            block_copies.copy_block(p, (p.key, p.value)[i], chunk, shape, self.threads, place, tile)
+            array = (p.cache.key, p.cache.value)[i]
+            block_copies.copy_block(
+                array, p.cache.kv_heads, None, chunk, shape, self.threads, place, tile
+            )
         row = (warp & 1) * 16 + (cute.arch.lane_idx() & 15)
         self.gather(
-            p, base, warp, work_items.move_to_row(p, work_items.read_pair(p, work_item, row), row)
+            p,
+            base,
+            warp,
+            work_items.move_to_row(p.plan, work_items.read_pair(p.plan, work_item, row), row),
         )
         d_key, d_value = [fragments.zeros(self.head_dim) for _ in range(2)]
-        for _ in cutlass.range(0, work_item.pairs * p.group, ROWS, unroll=1):
+        for _ in cutlass.range(0, work_item.pairs * p.plan.group, ROWS, unroll=1):
             row += ROWS
-            pair = work_items.read_pair(p, work_item, row)
+            pair = work_items.read_pair(p.plan, work_item, row)
             cute.arch.cp_async_wait_group(0)
             cute.arch.sync_threads()
             self.add_d_keys(p, base, warp, d_key, d_value)
             targets = Columns(base + self.columns_at, ROWS).sum_rows((warp & 1) * 16)
             cute.arch.sync_threads()
-            self.gather(p, base, warp, work_items.move_to_row(p, pair, row))
+            self.gather(p, base, warp, work_items.move_to_row(p.plan, pair, row))
             self.add_d_query(p, base, warp, targets)
         cute.arch.cp_async_wait_group(0)
         sums = [(p.key_sums, d_key), (p.value_sums, d_value)]
-        accumulate.flush_keys(p, work_item, 16 * warp, sums, self.warps, self.how)
+        accumulate.flush_keys(p.plan, work_item, 16 * warp, sums, self.warps, self.how)
 
     @cute.jit
-    def gather(self, p: Any, base: Int32, warp: Int32, row: Row) -> None:
+    def gather(self, p: AttendBackward, base: Int32, warp: Int32, row: Row) -> None:
         """Warps 0 and 1 copy the queries and the columns, warps 2 and 3 the output gradients."""
         warp_tile = self.tile(base, _QUERY).at(16 * warp).address
         if warp < 2:
@@ -93,7 +100,7 @@ class Kernel(ptx.Static):
             gather.gather_warp_tile(array, row.query, self.head_dim, warp_tile)
 
     def add_d_keys(
-        self, p: Any, base: Int32, warp: Int32, d_key: cute.Tensor, d_value: cute.Tensor
+        self, p: AttendBackward, base: Int32, warp: Int32, d_key: cute.Tensor, d_value: cute.Tensor
     ) -> None:
         key, value, query, d_output, stored = (self.tile(base, i) for i in range(5))
         scores, d_weights = fragments.accumulator(ROWS), fragments.accumulator(ROWS)
@@ -109,11 +116,15 @@ class Kernel(ptx.Static):
         mma.add_product(d_value, weights, d_output)
         mma.add_product(d_key, d_scores, query)
 
-    def add_d_query(self, p: Any, base: Int32, warp: Int32, targets: list[Int32]) -> None:
+    def add_d_query(
+        self, p: AttendBackward, base: Int32, warp: Int32, targets: list[Int32]
+    ) -> None:
         """Even warps share the channels of the first 16 rows, and odd warps those of the others."""
         channels = 2 * self.head_dim // self.warps
         first, sums = (warp >> 1) * channels, fragments.zeros(channels)
         for k in range(0, self.block_size, 16):
             d_scores = self.tile(base, _D_SCORES).at(k, (warp & 1) * 16).across(transposed=True)
             mma.add_product(sums, d_scores, self.tile(base, _KEY).at(k, first))
-        accumulate.add_query_rows(p, sums, targets, self.head_dim, first, self.how)
+        accumulate.add_query_rows(
+            p.plan, p.query_sums, sums, targets, self.head_dim, first, self.how
+        )

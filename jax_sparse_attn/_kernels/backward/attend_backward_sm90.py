@@ -104,7 +104,8 @@ class Kernel(SwizzledTiles):
         if warp < 4 * self.consumers:
             if const_expr(self.consumers == 2):
                 cute.arch.setmaxregister_increase(CONSUMER_REGISTERS)
-            self.consumer(self.rescaled(p), shared, warp)
+            scale_log2 = ptx.times_factor(p.scale_log2, p.scale_factor)
+            self.consumer(p._replace(scale_log2=scale_log2), shared, warp)
         else:
             if const_expr(self.consumers == 2):
                 cute.arch.setmaxregister_decrease(PRODUCER_REGISTERS)
@@ -121,7 +122,7 @@ class Kernel(SwizzledTiles):
                 turn += 1
             work_item = work_items.read_work_item(self.work_item(shared, number))
             sums = [(p.key_sums, d_key), (p.value_sums, d_value)]
-            accumulate.flush_keys(p, work_item, 16 * warp, sums, 4 * self.consumers, "vectors")
+            accumulate.flush_keys(p.plan, work_item, 16 * warp, sums, 4 * self.consumers, "vectors")
             number += 1
             gathered_tiles = self.await_work_item(p, shared, number)
 
@@ -178,21 +179,25 @@ class Kernel(SwizzledTiles):
         while gathered_tiles > 0:
             leader = cute.arch.thread_idx()[0] == 128 * self.consumers
             if leader:
-                l2_group = work_items.claim(p, l2_group, self.work_item(shared, number))
+                l2_group = work_items.claim(p.plan, l2_group, self.work_item(shared, number))
             cute.arch.barrier(barrier_id=1, number_of_threads=32 * WARPGROUP)  # frees the keys
             work_item = work_items.read_work_item(self.work_item(shared, number))
             gathered_tiles = _gathered_tiles(p, work_item)
             row = first_row + (cute.arch.lane_idx() & 15)
-            pair = work_items.read_pair(p, work_item, row)
+            pair = work_items.read_pair(p.plan, work_item, row)
             if first_row == 0:
                 self.load_block(p, shared, work_item)
             for ahead in cutlass.range(gathered_tiles + ROW_STAGES - 1, unroll=1):
                 if ahead < gathered_tiles:
                     self.gather(
-                        p, shared, turn + ahead, first_row, work_items.move_to_row(p, pair, row)
+                        p,
+                        shared,
+                        turn + ahead,
+                        first_row,
+                        work_items.move_to_row(p.plan, pair, row),
                     )
                     row += ROWS
-                    pair = work_items.read_pair(p, work_item, row)
+                    pair = work_items.read_pair(p.plan, work_item, row)
                 if ahead >= ROW_STAGES - 1:
                     self.add_d_query(p, shared, turn + ahead - (ROW_STAGES - 1), first_row)
             turn += gathered_tiles
@@ -206,7 +211,9 @@ class Kernel(SwizzledTiles):
         )
         if work_item.pairs > 0:
             tiles = {"key": shared.base, "value": shared.base + self.block_bytes}
-            load_block(p, chunk, self.block_size, (self.block_size, self.data_bytes), tiles, full)
+            load_block(
+                p.cache, chunk, self.block_size, (self.block_size, self.data_bytes), tiles, full
+            )
         else:
             shared.block.publish(0)
 
@@ -241,8 +248,10 @@ class Kernel(SwizzledTiles):
             wgmma.wait()
             if first == self.head_dim - 64:
                 shared.score_pipeline.release(turn)
-            accumulate.add_query_rows(p, sums, targets, self.head_dim, first, "vectors")
+            accumulate.add_query_rows(
+                p.plan, p.query_sums, sums, targets, self.head_dim, first, "vectors"
+            )
 
 
 def _gathered_tiles(p: AttendBackward, work_item: WorkItem) -> Int32:
-    return (work_item.pairs * p.group + ROWS - 1) >> 6
+    return (work_item.pairs * p.plan.group + ROWS - 1) >> 6

@@ -15,6 +15,7 @@ from ..gradients.params import STATISTICS_BYTES
 from ..gradients.work_items import Row
 from ..hardware import ptx
 from ..hardware.fragments import HALVES
+from .params import AttendBackward
 
 COLUMN_BYTES = 20
 _BIAS, _DELTA, _SHARE, _LIMIT, _SUMS = range(5)
@@ -29,7 +30,7 @@ class Columns(NamedTuple):
     def _at(self, field: Any, column: Int32) -> Int32:
         return self.address + 4 * (field * self.size + column)
 
-    def write(self, p: Any, first: Int32, row: Row) -> None:
+    def write(self, p: AttendBackward, first: Int32, row: Row) -> None:
         """Lanes i and 16 + i both describe column `first` + i. Part of this is a cp.async."""
         upper, column = ptx.fresh("laneid") >> 4, first + (ptx.fresh("laneid") & 15)
         source = p.statistics + STATISTICS_BYTES * Int64(row.statistics)
@@ -80,7 +81,9 @@ def _add_biases(scores: cute.Tensor, address: Int32, scale_log2: Float32) -> Non
 
 
 @cute.jit
-def recompute_weights(p: Any, scores: cute.Tensor, address: Int32, first_key: Int32) -> None:
+def recompute_weights(
+    p: AttendBackward, scores: cute.Tensor, address: Int32, first_key: Int32
+) -> None:
     """Turn the scores of the warp tile at the block's `first_key` into weights, in place."""
     least = Columns(address, 2 * cute.size(scores)).least_limit()
     large = Columns(address, 2 * cute.size(scores)).has_large_bias()
@@ -108,7 +111,11 @@ def _operands(
 
 @cute.jit
 def product_operands(
-    p: Any, weights: list[Int32], d_weights: cute.Tensor, address: Int32, dtype: Constexpr
+    p: AttendBackward,
+    weights: list[Int32],
+    d_weights: cute.Tensor,
+    address: Int32,
+    dtype: Constexpr,
 ) -> tuple[list[Int32], list[Int32]]:
     """The left operands of dV and of dK, given the rounded weights and dO @ V.T."""
     d_scores = list(weights)

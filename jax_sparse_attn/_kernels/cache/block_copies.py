@@ -1,17 +1,18 @@
 """Copy blocks of 16-bit keys or values with cp.async, for kernels without TMA."""
 
 from collections.abc import Callable
-from typing import Any
 
 from cutlass import Int32, Int64, cute
 
 from ..hardware import ptx
 from .pages import PIECE, Chunk, locate
+from .params import Pages
 
 
 def copy_block(
-    p: Any,
     array: Int64,
+    kv_heads: Int32,
+    pages: Pages | None,
     chunk: Chunk,
     shape: tuple[int, int],
     threads: int,
@@ -23,11 +24,11 @@ def copy_block(
     thread_row, vector = ptx.divide(ptx.fresh("tid.x"), vectors)
     size = max(PIECE, stride := threads // vectors)
     for first in range(0, rows, size):
-        piece = locate(p, chunk.after(first), size)
-        row = Int64(piece.first_key + thread_row) * p.kv_heads + chunk.kv_head
+        piece = locate(pages, chunk.after(first), size)
+        row = Int64(piece.first_key + thread_row) * kv_heads + chunk.kv_head
         source = array + row * (2 * head_dim) + 16 * vector
         for i in range(0, size, stride):
             target = tile + place(thread_row + first + i, vector)
             ptx.copy_async_if(thread_row < piece.count - i, target, source)
-            source = ptx.step_address(source, p.kv_heads, stride * 2 * head_dim)
+            source = ptx.step_address(source, kv_heads, stride * 2 * head_dim)
     cute.arch.cp_async_commit_group()

@@ -17,6 +17,7 @@ from ..hardware.pipeline import BULK, Pipeline, arrive_after_copies, copy_arriva
 from ..hardware.swizzle import chunk_offset
 from ..hardware.tma import load_box
 from .pages import Chunk, locate
+from .params import Cache, FlatCache, Pages
 from .reader import SCALES
 from .tiles import SwizzledTiles
 
@@ -26,17 +27,22 @@ Targets = Mapping[str, Int32]  # the tiles of one stage, by "key" or "value"
 
 @cute.jit
 def _copy_part(
-    p: Any, part: Chunk, first_row: Int32, size: Any, shape: Constexpr, tiles: Mapping[str, Int32]
+    cache: Cache | FlatCache,
+    part: Chunk,
+    first_row: Int32,
+    size: Any,
+    shape: Constexpr,
+    tiles: Mapping[str, Int32],
 ) -> None:
     """The warp does what TMA would, and waits for it."""
     (rows, head_bytes), lane = shape, ptx.fresh("laneid")
     for row in cutlass.range(lane >> 3, size, 4, unroll=1):
         byte = 16 * (lane & 7)
-        source = (Int64(part.first_key + row) * p.kv_heads + part.kv_head) * head_bytes + byte
+        source = (Int64(part.first_key + row) * cache.kv_heads + part.kv_head) * head_bytes + byte
         at, inside = 128 * (first_row + row) + (byte ^ 16 * (row & 7)), row < part.count
         for i in range_constexpr(len(tiles) * _panels(head_bytes)):
             name, panel = list(tiles)[i % len(tiles)], i // len(tiles)
-            target, array = tiles[name] + 128 * panel * rows + at, getattr(p, name)
+            target, array = tiles[name] + 128 * panel * rows + at, getattr(cache, name)
             ptx.copy_async_if(inside & (byte < head_bytes), target, array + source + 128 * panel)
     ptx.asm("cp.async.wait_all;")
     ptx.fence_async_proxy()
@@ -48,7 +54,12 @@ def _panels(head_bytes: int) -> int:
 
 @cute.jit
 def load_block(
-    p: Any, part: Chunk, size: Any, shape: Constexpr, tiles: Mapping[str, Int32], full: cute.Pointer
+    cache: Cache | FlatCache,
+    part: Chunk,
+    size: Any,
+    shape: Constexpr,
+    tiles: Mapping[str, Int32],
+    full: cute.Pointer,
 ) -> None:
     """Fill the tiles of "key" or "value", and arrive once. Call from a whole warp.
 
@@ -66,21 +77,21 @@ def load_block(
     if copied != 0:
         lane = Int32(cute.arch.bfind(Uint32(copied)))
         first_key, count = [cute.arch.shuffle_sync(x, lane) for x in part[:2]]
-        _copy_part(p, Chunk(first_key, count, part.kv_head), lane * size, size, shape, tiles)
+        _copy_part(cache, Chunk(first_key, count, part.kv_head), lane * size, size, shape, tiles)
     expect_bytes(full, 128 * panels * len(tiles) * (rows - ptx.select(copied != 0, size, Int32(0))))
     if (row < rows) & ~early:
         for i in range_constexpr(len(tiles) * panels):
             name, panel = list(tiles)[i // panels], i % panels
             at = (0, size - part.count, part.kv_head * panels + panel, along)
             target = tiles[name] + 128 * (panel * rows + row)
-            load_box(getattr(p, f"{name}_map"), at, target, full)
+            load_box(getattr(cache, f"{name}_map"), at, target, full)
 
 
-def locate_parts(p: Any, chunk: Chunk, rows: int) -> tuple[Chunk, Int32]:
+def locate_parts(pages: Pages, chunk: Chunk, rows: int) -> tuple[Chunk, Int32]:
     """The `part` and `size` for `load_block`: a page, or the whole tile if that is smaller."""
-    size = ptx.select(p.page_shift > 0, cutlass.min(Int32(1) << p.page_shift, rows), rows)
+    size = ptx.select(pages.shift > 0, cutlass.min(Int32(1) << pages.shift, rows), rows)
     inside = chunk._replace(count=cutlass.min(chunk.count, rows))
-    return locate(p, inside.after(cute.arch.lane_idx() * size), size), size
+    return locate(pages, inside.after(cute.arch.lane_idx() * size), size), size
 
 
 def barrier_count(tiles: SwizzledTiles, stages: int) -> int:
@@ -96,32 +107,37 @@ def initialize(tiles: SwizzledTiles, pipeline: Pipeline, consumers: Any, dequant
 
 
 @cute.jit
-def _copy_scales(p: Any, name: Constexpr, rows: Constexpr, parts: Parts, tile: Int32) -> None:
+def _copy_scales(cache: Cache, name: Constexpr, rows: Constexpr, parts: Parts, tile: Int32) -> None:
     """They are too narrow for TMA."""
     part, size = parts
     for first in cutlass.range(0, rows, 32, unroll=1):
         row = first + ptx.fresh("laneid")
         lane, within = row >> Int32(cute.arch.bfind(size)), row & size - 1
         first_key, count = [cute.arch.shuffle_sync(x, lane) for x in part[:2]]
-        offset = 8 * (Int64(first_key + within) * p.kv_heads + part.kv_head)
-        source = getattr(p, f"{name}_block_scales") + offset
+        offset = 8 * (Int64(first_key + within) * cache.kv_heads + part.kv_head)
+        source = getattr(cache, f"{name}_block_scales") + offset
         ptx.copy_async_if(within < count, tile + chunk_offset(rows, row, SCALES), source, 8)
 
 
 def load(
-    p: Any, tiles: SwizzledTiles, parts: Parts, targets: Targets, pipeline: Pipeline, turn: Int32
+    cache: Cache,
+    tiles: SwizzledTiles,
+    parts: Parts,
+    targets: Targets,
+    pipeline: Pipeline,
+    turn: Int32,
 ) -> None:
     """Call from a whole warp, once the stage is empty."""
     arrived = pipeline.fetched(turn) if tiles.quantized else pipeline.full(turn)
-    load_block(p, *parts, (tiles.block_size, tiles.data_bytes), targets, arrived)
+    load_block(cache, *parts, (tiles.block_size, tiles.data_bytes), targets, arrived)
     if tiles.scale_bytes:
         for name, tile in targets.items():
-            _copy_scales(p, name, tiles.block_size, parts, tile)
+            _copy_scales(cache, name, tiles.block_size, parts, tile)
         arrive_after_copies(pipeline.fetched(turn))
 
 
 def dequantize(
-    p: Any,
+    cache: Cache,
     tiles: SwizzledTiles,
     targets: Targets,
     pipeline: Pipeline,
@@ -134,7 +150,7 @@ def dequantize(
     pipeline.wait_fetched(turn)
     for name, tile in targets.items():
         tiles.dequantize_rows(
-            p, name, rows, functools.partial(chunk_offset, tiles.block_size), tile
+            cache, name, rows, functools.partial(chunk_offset, tiles.block_size), tile
         )
     ptx.fence_async_proxy()
     pipeline.publish(turn)

@@ -4,13 +4,13 @@ Pages are multiples of 16 keys, so a *piece* of 16 keys, counted from a sequence
 straddles two. A *hole* is a piece whose table entry names no page: it is not attended.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import cutlass
-from cutlass import Int32, Uint32, cute
+from cutlass import Boolean, Int32, Uint32, cute
 
 from ..hardware import ptx
-from .params import PIECE
+from .params import PIECE, Pages
 
 
 class Chunk(NamedTuple):
@@ -24,26 +24,24 @@ class Chunk(NamedTuple):
         return Chunk(self.first_key + keys, self.count - keys, self.kv_head)
 
 
-def locate(p: Any, chunk: Chunk, size: Int32 | int) -> Chunk:
+def locate(pages: Pages | None, chunk: Chunk, size: Int32 | int) -> Chunk:
     """The first `size` keys of a chunk, which share a page, in memory. A hole has a count of 0."""
     count = cutlass.max(cutlass.min(chunk.count, size), 0)
-    if not hasattr(p, "page_table"):
+    if pages is None:
         return chunk._replace(count=count)
-    number = chunk.first_key >> p.page_shift
+    number = chunk.first_key >> pages.shift
     # Flat keys have a shift of 0: each is a page of its own, in its own place.
-    page = ptx.load_if(
-        (p.page_shift > 0) & (count > 0), ptx.address_of(p.page_table, number), number
-    )
-    present = (Uint32(page) < Uint32(p.pages)) & (count > 0)
-    first = chunk.first_key + ((page - number) << p.page_shift)
+    page = ptx.load_if((pages.shift > 0) & (count > 0), ptx.address_of(pages.table, number), number)
+    present = (Uint32(page) < Uint32(pages.total)) & (count > 0)
+    first = chunk.first_key + ((page - number) << pages.shift)
     return Chunk(ptx.select(present, first, 0), ptx.select(present, count, 0), chunk.kv_head)
 
 
-def is_hole(p: Any, chunk: Chunk) -> Any:
-    return (chunk.count > 0) & (locate(p, chunk, PIECE).count == 0)
+def is_hole(pages: Pages, chunk: Chunk) -> Boolean:
+    return (chunk.count > 0) & (locate(pages, chunk, PIECE).count == 0)
 
 
-def find_holes(p: Any, chunk: Chunk) -> Int32:
+def find_holes(pages: Pages, chunk: Chunk) -> Int32:
     """Bit i is set if piece i of the chunk's first 128 keys is a hole. Call from a whole warp."""
     piece = chunk.after(PIECE * (cute.arch.lane_idx() & 7))
-    return cute.arch.vote_ballot_sync(is_hole(p, piece)) & 0xFF
+    return cute.arch.vote_ballot_sync(is_hole(pages, piece)) & 0xFF

@@ -6,7 +6,7 @@ output.
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Protocol, Self, TypeVar
 
 import cutlass
 from cutlass import BFloat16, Constexpr, Float32, Int32, Int64, const_expr, cute
@@ -15,9 +15,25 @@ from ..hardware import ptx
 from ..variant import Variant, capability
 from .formats import FORMATS, Raw
 from .pages import PIECE, Chunk
+from .params import Cache
 
 Place = Callable[[Int32, Int32], Int32]  # where a row's 16-byte vector lies in shared memory
 SCALES = 8  # the vector that holds a row's block scales, past any row's data
+
+
+class Attends(Protocol):
+    """A signature with a cache and a softmax."""
+
+    @property
+    def cache(self) -> Cache: ...
+    @property
+    def scale_log2(self) -> Float32: ...
+    @property
+    def scale_factor(self) -> Int64: ...
+    def _replace(self, *, scale_log2: Float32) -> Self: ...
+
+
+_Attends = TypeVar("_Attends", bound=Attends)
 
 
 class CacheReader(ptx.Static):
@@ -35,32 +51,36 @@ class CacheReader(ptx.Static):
         halves = self.format.prefers_float16 and self.dtype is BFloat16
         self.values = CacheReader(dataclasses.replace(variant, dtype="float16")) if halves else self
 
-    def tensor_scale(self, p: Any, name: str) -> Float32 | float:
+    def tensor_scale(self, cache: Cache, name: str) -> Float32 | float:
         if not self.quantized:
             return 1.0
-        scale = ptx.load(getattr(p, f"{name}_scale"), Float32)
+        scale = ptx.load(getattr(cache, f"{name}_scale"), Float32)
         return scale if self.format.gain == 1 else scale * self.format.gain
 
-    def rescaled(self, p: Any) -> Any:
+    def rescaled(self, params: _Attends) -> _Attends:
         """The parameters, with all factors of the softmax's scale in `scale_log2`."""
-        scale = ptx.times_factor(p.scale_log2, p.scale_factor)
+        scale = ptx.times_factor(params.scale_log2, params.scale_factor)
         if not self.quantized:
-            return p._replace(scale_log2=scale)
-        scale *= cute.math.abs(self.tensor_scale(p, "key"))
-        return p._replace(scale_log2=ptx.select(scale < 1e-37, Float32(1e-37), scale))
+            return params._replace(scale_log2=scale)
+        scale *= cute.math.abs(self.tensor_scale(params.cache, "key"))
+        return params._replace(scale_log2=ptx.select(scale < 1e-37, Float32(1e-37), scale))
 
-    def fetch_piece(self, p: Any, name: str, piece: Chunk, place: Place) -> None:
+    def fetch_piece(self, cache: Cache, name: str, piece: Chunk, place: Place) -> None:
         """A warp starts copying a piece's rows as they are. Those past its count become zeros."""
-        size, first = self.data_bytes, Int64(piece.first_key) * p.kv_heads + piece.kv_head
+        size, first = self.data_bytes, Int64(piece.first_key) * cache.kv_heads + piece.kv_head
         lane_key, vector = ptx.divide(ptx.fresh("laneid"), size // 16)
         hint = ".L2::64B" if size == 64 else ""  # or ptxas may fetch the next head's row as well
         for key in (lane_key + i for i in range(0, PIECE, 512 // size)):
-            source = getattr(p, name) + (first + key * p.kv_heads) * size + 16 * vector
+            source = getattr(cache, name) + (first + key * cache.kv_heads) * size + 16 * vector
             ptx.copy_async_if(key < piece.count, place(key, vector), source, 16, hint)
         if self.scale_bytes:
             key, count = ptx.fresh("laneid") >> 1, self.scale_bytes
             half = (ptx.fresh("laneid") & 1) * (count // 2)
-            source = getattr(p, f"{name}_block_scales") + (first + key * p.kv_heads) * count + half
+            source = (
+                getattr(cache, f"{name}_block_scales")
+                + (first + key * cache.kv_heads) * count
+                + half
+            )
             ptx.copy_async_if(key < piece.count, place(key, SCALES) + half, source, count // 2)
 
     def read(self, row: Int32, first: Int32, channels: int, place: Place) -> Raw:
@@ -75,14 +95,14 @@ class CacheReader(ptx.Static):
 
     @cute.jit
     def dequantize_rows(
-        self, p: Any, name: Constexpr, rows: Sequence[Any], place: Constexpr, tile: Int32
+        self, cache: Cache, name: Constexpr, rows: Sequence[Any], place: Constexpr, tile: Int32
     ) -> None:
         """A warp dequantizes eight fetched rows, in place, from each number in `range(*rows)` on.
 
         `place` gives offsets in the tile, and repeats every eight rows. Keys take the sign of their
         tensor scale, since the softmax's scale must be positive.
         """
-        scale = ptx.load_if(True, p.key_scale, Float32(1)) if const_expr(name == "key") else 1.0
+        scale = ptx.load_if(True, cache.key_scale, Float32(1)) if const_expr(name == "key") else 1.0
         reader = self if const_expr(name == "key") else self.values
         for first in cutlass.range(rows[0], rows[1], rows[2], unroll=1):
             reader._dequantize_eight(place, tile + place(first & -8, Int32(0)))

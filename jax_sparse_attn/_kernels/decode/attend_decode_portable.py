@@ -19,7 +19,7 @@ from ..hardware import cta, fragments, mma, ptx
 from ..hardware.fragments import HALVES
 from ..variant import Variant
 from .operands import DecodeOperands
-from .params import WARPS
+from .params import WARPS, AttendDecode
 
 
 class WorkItem(NamedTuple):
@@ -38,7 +38,7 @@ class Pieces(NamedTuple):
     ahead: Int32  # ... fetched
 
 
-def _this_work_item(p: Any) -> WorkItem:
+def _this_work_item(p: AttendDecode) -> WorkItem:
     index = cute.arch.block_idx()[0]
     reciprocals = p.per_batch_row, p.per_token, p.per_list, p.per_warp_tile
     batch, token, row, warp_tile = (ptx.divide_by(index, x) for x in reciprocals)
@@ -64,14 +64,14 @@ class Kernel(DecodeOperands):
         self.shared_bytes = WARPS * self.warp_bytes
 
     @cute.jit
-    def run(self, p: Any) -> None:
+    def run(self, p: AttendDecode) -> None:
         shared = cta.allocate_bytes(self.shared_bytes, 128)
         warp = cta.warp_number()
         work_item, own = _this_work_item(p), shared + warp * self.warp_bytes
         first, total = WARPS * work_item.split + warp, p.top_k << (p.block_shift - 4)
         pieces = self.begin(p, work_item, first, total, own)
         # All else waits until here, when the first pieces are on their way.
-        sink, scale = self.load_sink(p, work_item), self.tensor_scale(p, "value")
+        sink, scale = self.load_sink(p, work_item), self.tensor_scale(p.cache, "value")
         p, rows = self.rescaled(p), online_softmax.empty_rows(self.head_dim)
         more = cutlass.Boolean(True)
         while more:
@@ -87,12 +87,12 @@ class Kernel(DecodeOperands):
         cute.arch.sync_threads()
         self.finish(p, work_item, shared, sink, scale)
 
-    def load_sink(self, p: Any, work_item: WorkItem) -> Float32:
+    def load_sink(self, p: AttendDecode, work_item: WorkItem) -> Float32:
         head = cutlass.min(work_item.first_head + (cute.arch.thread_idx()[0] >> 3), p.group - 1)
         head += (work_item.batch * p.kv_heads + work_item.kv_head) * p.group
         return ptx.load_if(p.has_sinks != 0, p.sinks + 4 * Int64(head), Float32(-ptx.INF))
 
-    def load_queries(self, p: Any, work_item: WorkItem) -> tuple[list[Int32], list[Any]]:
+    def load_queries(self, p: AttendDecode, work_item: WorkItem) -> tuple[list[Int32], list[Any]]:
         """The warp tile as a left operand, and the factor for each half's scores."""
         heads = [work_item.first_head + (cute.arch.lane_idx() >> 2) + 8 * half for half in HALVES]
         first = (work_item.token * p.kv_heads + work_item.kv_head) * p.group
@@ -100,7 +100,7 @@ class Kernel(DecodeOperands):
         return [word for pair in zip(low, high, strict=True) for word in pair], [a, b]
 
     @cute.jit
-    def find_piece(self, p: Any, work_item: WorkItem, piece: Int32, total: Int32) -> Chunk:
+    def find_piece(self, p: AttendDecode, work_item: WorkItem, piece: Int32, total: Int32) -> Chunk:
         """Where a piece of the list's keys is in memory, with a count of 0 if it does not count."""
         entry = cutlass.min(piece, total - 1) >> (p.block_shift - 4)
         entries = list_address(p, work_item.token * p.kv_heads + work_item.kv_head)
@@ -109,7 +109,7 @@ class Kernel(DecodeOperands):
         listed = (piece < total) & (block >= 0) & (block <= (visible - 1) >> p.block_shift)
         offset = ((block - entry) << p.block_shift) + PIECE * piece
         count = ptx.select(listed, visible - offset, 0)
-        found = locate(p, Chunk(key_start + offset, count, work_item.kv_head), PIECE)
+        found = locate(p.cache.pages, Chunk(key_start + offset, count, work_item.kv_head), PIECE)
         repeated = cutlass.Boolean(False)
         for first in cutlass.range(0, p.top_k, 16, unroll=1):  # while the page is looked up
             for i in range_constexpr(16):
@@ -143,7 +143,7 @@ class Kernel(DecodeOperands):
 
     @cute.jit
     def begin(
-        self, p: Any, work_item: WorkItem, first: Int32, total: Int32, pipeline: Int32
+        self, p: AttendDecode, work_item: WorkItem, first: Int32, total: Int32, pipeline: Int32
     ) -> Pieces:
         """Find this warp's next 32 pieces, and fill the pipeline with the first of them."""
         mine = self.find_piece(p, work_item, first + WARPS * p.splits * cute.arch.lane_idx(), total)
@@ -156,7 +156,7 @@ class Kernel(DecodeOperands):
 
     @cute.jit
     def walk(
-        self, p: Any, work_item: WorkItem, rows: Rows, pieces: Pieces, pipeline: Int32
+        self, p: AttendDecode, work_item: WorkItem, rows: Rows, pieces: Pieces, pipeline: Int32
     ) -> None:
         query, factors = self.load_queries(p, work_item)
         mine, waiting, ahead = pieces
@@ -192,7 +192,9 @@ class Kernel(DecodeOperands):
             ptx.store_shared(row + 4 * self.head_dim, state)
 
     @cute.jit
-    def finish(self, p: Any, work_item: WorkItem, shared: Int32, sink: Float32, scale: Any) -> None:
+    def finish(
+        self, p: AttendDecode, work_item: WorkItem, shared: Int32, sink: Float32, scale: Any
+    ) -> None:
         """Eight threads merge each row."""
         member, part = ptx.divide(cute.arch.thread_idx()[0], 8)
         warp_tiles = [shared + i * self.warp_bytes + member * self.row_bytes for i in range(WARPS)]

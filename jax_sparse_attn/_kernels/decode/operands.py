@@ -19,6 +19,7 @@ from ..cache.pages import PIECE, Chunk
 from ..cache.reader import CacheReader, Place
 from ..hardware import fragments, ptx
 from ..variant import Variant
+from .params import AttendDecode
 
 _HEADROOM = 2.0**13  # a scaled row's largest value lies between this and twice that
 
@@ -37,7 +38,9 @@ class DecodeOperands(CacheReader):
         self.tile_bytes = PIECE * (self.data_bytes + self.scale_bytes)
         self.stage_bytes = 2 * self.tile_bytes
 
-    def load_query(self, p: Any, row: Int32, live: Any) -> tuple[list[Int32], Float32 | float]:
+    def load_query(
+        self, p: AttendDecode, row: Int32, live: Any
+    ) -> tuple[list[Int32], Float32 | float]:
         """This thread's share of a row, and the factor that its scores need."""
         size = self.key_channels
         first = p.query + 2 * (Int64(row) * self.head_dim + (cute.arch.lane_idx() & 3) * size)
@@ -49,7 +52,7 @@ class DecodeOperands(CacheReader):
         largest = fragments.quad_max(softmax.largest([cute.math.abs(value) for value in values]))
         power = cutlass.min(cutlass.max(largest.bitcast(Int32) >> 23, 16), 253) << 23
         up = ((254 << 23) - power).bitcast(Float32) * _HEADROOM
-        scale = self.tensor_scale(p, "key")
+        scale = self.tensor_scale(p.cache, "key")
         sign = Float32(scale > 0.0) - Float32(scale < 0.0)
         scaled = ptx.pack(self.dtype, [x * up for x in values])
         return scaled, power.bitcast(Float32) * sign / _HEADROOM
@@ -66,10 +69,10 @@ class DecodeOperands(CacheReader):
 
         return place
 
-    def fetch(self, p: Any, piece: Chunk, stage: Int32) -> None:
+    def fetch(self, p: AttendDecode, piece: Chunk, stage: Int32) -> None:
         """Start copying a piece's keys and values, as one group of copies."""
         for i, name in enumerate(("key", "value")):
-            self.fetch_piece(p, name, piece, self._place(stage + i * self.tile_bytes))
+            self.fetch_piece(p.cache, name, piece, self._place(stage + i * self.tile_bytes))
         cute.arch.cp_async_commit_group()
 
     def _read_row(self, tile: Int32, row: Int32, channels: int, at: Int32, lanes: int) -> list[Raw]:

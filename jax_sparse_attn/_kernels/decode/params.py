@@ -2,17 +2,17 @@
 
 from typing import NamedTuple
 
-from ..cache.params import reads_cache
+from ..cache.params import Cache
 from ..params import Address, Float, Int, Long, Table
 
 WARPS = 4
 MAX_SPLITS = 32
 
 
-@reads_cache
 class AttendDecode(NamedTuple):
     """One CTA takes 16 query heads of one token, and one split of its list."""
 
+    cache: Cache
     query: Address
     block_indices: Address
     key_start: Table
@@ -20,7 +20,7 @@ class AttendDecode(NamedTuple):
     sinks: Address
     output: Address
     lse: Address
-    partials: Address  # float32 [row, split, H], written instead if there are several splits
+    partials: Address  # float32 [row, split, H], written instead; null for one split
     partial_lse: Address  # [row, split]
     per_batch_row: Long  # reciprocals of the number of CTAs for one of these
     per_token: Long

@@ -7,7 +7,7 @@ from cutlass import Boolean, Constexpr, Int32, Int64, const_expr, cute, range_co
 
 from ..hardware import ptx
 from ..hardware.fragments import HALVES, first_vector, row_values
-from .params import BUCKET_WORDS, Bucket
+from .params import BUCKET_WORDS, Bucket, Plan
 from .work_items import WorkItem
 
 
@@ -43,22 +43,23 @@ def add_rows(
 
 @cute.jit
 def add_query_rows(
-    p: Any,
+    plan: Plan,
+    array: Int64,
     sums: cute.Tensor,
     rows: Sequence[Int32],
     head_dim: Constexpr,
     first_channel: Any,
     how: Constexpr,
 ) -> None:
-    if p.deterministic != 0:
-        add_rows(p.query_sums, sums, rows, head_dim, first_channel, "store")
+    if plan.deterministic != 0:
+        add_rows(array, sums, rows, head_dim, first_channel, "store")
     else:
-        add_rows(p.query_sums, sums, rows, head_dim, first_channel, how)
+        add_rows(array, sums, rows, head_dim, first_channel, how)
 
 
 @cute.jit
 def flush_keys(
-    p: Any,
+    plan: Plan,
     work_item: WorkItem,
     first_key: Int32,
     sums: Sequence[tuple[Int64, cute.Tensor]],
@@ -70,15 +71,15 @@ def flush_keys(
     For repeatable results a bucket's work items take turns. A work item waits only for those
     claimed before it, which are running, so this cannot deadlock.
     """
-    flushes = ptx.address_of(p.buckets, work_item.bucket * BUCKET_WORDS + Bucket.FLUSHES)
-    waiting = Boolean(p.deterministic != 0)
+    flushes = ptx.address_of(plan.buckets, work_item.bucket * BUCKET_WORDS + Bucket.FLUSHES)
+    waiting = Boolean(plan.deterministic != 0)
     while waiting:
         done = ptx.asm("ld.acquire.gpu.global.b32 $0, [$1];", flushes, outputs=[Int32])[0]
         waiting = cute.arch.vote_any_sync(done < work_item.turn * warps)
     rows = key_rows(work_item, first_key)
     for i in range_constexpr(len(sums)):
         add_rows(*sums[i], rows, 2 * cute.size(sums[i][1]), 0, how)
-    if p.deterministic != 0:
+    if plan.deterministic != 0:
         ptx.asm("fence.acq_rel.gpu;")
         cute.arch.sync_warp()
         if cute.arch.lane_idx() == 0:

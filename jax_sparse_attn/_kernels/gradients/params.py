@@ -32,6 +32,19 @@ class L2Group:
     CLAIMED = 2
 
 
+class Plan(NamedTuple):
+    """A query chunk's work items and pairs, for the kernel that walks them."""
+
+    buckets: Table
+    l2_groups: Table
+    work_items: Table
+    pairs: Table
+    l2_group_count: Int
+    l2_group_work_items: Int
+    group: Int  # rows for each pair
+    deterministic: Int
+
+
 class CountPairs(NamedTuple):
     """Finds the bucket of each entry that counts, and the entry's rank in it."""
 
@@ -75,7 +88,7 @@ class PlacePairs(NamedTuple):
     buckets: Table
     places: Table
     pairs: Table  # [pair, PAIR_WORDS]
-    pair_entries: Table  # [pair]
+    pair_entries: Table  # [pair]; null unless `deterministic`
     first_slot: Int
     slots: Int
     queries: Int
@@ -118,7 +131,7 @@ class RoundGradients(NamedTuple):
 
     sums: Address  # [slot, parts, G, H]
     gradient: Address
-    places: Table  # read if `deterministic`: only the entries that count have sums
+    places: Table  # null unless `deterministic`: only the entries that count have sums
     first_slot: Int
     slots: Int
     queries: Int

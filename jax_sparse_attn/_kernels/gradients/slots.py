@@ -1,10 +1,11 @@
 """Where a slot lies in a call's arrays. params.py defines slots."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from cutlass import Int32
 
 from ..hardware import ptx
+from .params import CountPairs, PlacePairs, PrepareRows, RoundGradients
 
 
 class Slot(NamedTuple):
@@ -13,7 +14,7 @@ class Slot(NamedTuple):
     row: Int32  # in [B, T, K] flattened
 
 
-def locate_slot(p: Any, slot: Int32) -> Slot:
+def locate_slot(p: CountPairs | PlacePairs | PrepareRows | RoundGradients, slot: Int32) -> Slot:
     """Find a slot of this query chunk, given a kernel's parameters."""
     head_row, position = ptx.divide(p.first_slot + slot, p.queries)
     batch, kv_head = ptx.divide(head_row, p.kv_heads)

@@ -4,12 +4,12 @@ A work item is some of a bucket's pairs. Its rows are theirs, G for each, one af
 items are claimed L2 group by L2 group, so that all CTAs work on queries and sums that L2 holds.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from cutlass import Int32, cute, range_constexpr
 
 from ..hardware import ptx
-from .params import L2_GROUP_WORDS, PAIR_WORDS, WORK_ITEM_WORDS, L2Group
+from .params import L2_GROUP_WORDS, PAIR_WORDS, WORK_ITEM_WORDS, L2Group, Plan
 
 WORK_ITEM_BYTES = 4 * WORK_ITEM_WORDS
 
@@ -35,16 +35,18 @@ class Row(NamedTuple):
 
 
 @cute.jit
-def claim(p: Any, l2_group: Int32, shared: Int32) -> Int32:
+def claim(plan: Plan, l2_group: Int32, shared: Int32) -> Int32:
     """Copy the next work item to shared memory, and return its L2 group. Call from one thread."""
     found = Int32(-1)
-    while (found < 0) & (l2_group < p.l2_group_count):
+    while (found < 0) & (l2_group < plan.l2_group_count):
         counters = l2_group * L2_GROUP_WORDS
-        count = p.l2_groups[counters + L2Group.WORK_ITEMS]
-        index = cute.arch.atomic_add(p.l2_groups.iterator + (counters + L2Group.CLAIMED), Int32(1))
-        found = ptx.select(index < count, l2_group * p.l2_group_work_items + index, -1)
+        count = plan.l2_groups[counters + L2Group.WORK_ITEMS]
+        index = cute.arch.atomic_add(
+            plan.l2_groups.iterator + (counters + L2Group.CLAIMED), Int32(1)
+        )
+        found = ptx.select(index < count, l2_group * plan.l2_group_work_items + index, -1)
         l2_group += Int32(index >= count)
-    address = ptx.address_of(p.work_items, found * WORK_ITEM_WORDS)
+    address = ptx.address_of(plan.work_items, found * WORK_ITEM_WORDS)
     halves = [ptx.load_words_if(found >= 0, address + offset) for offset in (0, 16)]
     for i in range_constexpr(2):
         ptx.store_shared(shared + 16 * i, halves[i])
@@ -57,22 +59,22 @@ def read_work_item(shared: Int32) -> WorkItem:
 
 
 @cute.jit
-def claim_together(p: Any, l2_group: Int32, shared: Int32) -> tuple[WorkItem, Int32]:
+def claim_together(plan: Plan, l2_group: Int32, shared: Int32) -> tuple[WorkItem, Int32]:
     """`claim` for a whole CTA, which must pass another barrier before it calls this again."""
     if cute.arch.thread_idx()[0] == 0:
-        l2_group = claim(p, l2_group, shared)
+        l2_group = claim(plan, l2_group, shared)
     cute.arch.sync_threads()
     return read_work_item(shared), l2_group
 
 
-def read_pair(p: Any, work_item: WorkItem, row: Int32) -> Row:
+def read_pair(plan: Plan, work_item: WorkItem, row: Int32) -> Row:
     """Start reading the pair that holds a work item's row. `move_to_row` completes it."""
-    pair = ptx.divide(row, p.group)[0]
-    address = ptx.address_of(p.pairs, (work_item.first_pair + pair) * PAIR_WORDS)
+    pair = ptx.divide(row, plan.group)[0]
+    address = ptx.address_of(plan.pairs, (work_item.first_pair + pair) * PAIR_WORDS)
     return Row(*ptx.load_words_if(pair < work_item.pairs, address))
 
 
-def move_to_row(p: Any, pair: Row, row: Int32) -> Row:
+def move_to_row(plan: Plan, pair: Row, row: Int32) -> Row:
     """Padding gets -1 as each of its rows."""
-    head = ptx.select(pair.limit > 0, ptx.divide(row, p.group)[1], -1)
+    head = ptx.select(pair.limit > 0, ptx.divide(row, plan.group)[1], -1)
     return Row(pair.limit, *(first + head for first in pair[1:]))

@@ -22,12 +22,13 @@ from ..gradients.work_items import WORK_ITEM_BYTES, Row, WorkItem
 from ..hardware import cta, fragments, gather, mma, ptx
 from ..hardware.fragments import HALVES
 from ..variant import Variant, capability
+from .params import IndexLoss
 
 PAIRS, WARPS = 64, 4
 CHUNK = 64  # keys whose gradients are computed at a time
 
 
-def _with_one_head(p: Any, work_item: WorkItem) -> WorkItem:
+def _with_one_head(p: IndexLoss, work_item: WorkItem) -> WorkItem:
     """All key-value heads share the index keys, and so the sums of their gradients."""
     head_row, key = ptx.divide(work_item.first_key_slot, p.keys)
     return work_item._replace(first_key_slot=ptx.divide(head_row, p.kv_heads)[0] * p.keys + key)
@@ -71,30 +72,41 @@ class IndexLossKernel(ptx.Static):
         return base + self.warp_tiles_at + warp * self.warp_tile_bytes
 
     @cute.jit
-    def run(self, p: Any) -> None:
+    def run(self, p: IndexLoss) -> None:
         base = cta.allocate_bytes(self.shared_bytes, 1024)
         warp = cta.warp_number()
         p = p._replace(teacher_scale_log2=ptx.times_factor(p.teacher_scale_log2, p.scale_factor))
         l2_group, pairs = Int32(0), Int32(1)
         while pairs > 0:
-            work_item, l2_group = work_items.claim_together(p, l2_group, base + self.work_item_at)
+            work_item, l2_group = work_items.claim_together(
+                p.plan, l2_group, base + self.work_item_at
+            )
             pairs = work_item.pairs
             if pairs > 0:
                 self.load_keys(p, base, work_item)
                 work_item = _with_one_head(p, work_item)
                 for first in cutlass.range(16 * warp, pairs + 16 * warp, PAIRS, unroll=1):
                     row = first + (cute.arch.lane_idx() & 15)
-                    pair = work_items.move_to_row(p, work_items.read_pair(p, work_item, row), row)
+                    pair = work_items.move_to_row(
+                        p.plan, work_items.read_pair(p.plan, work_item, row), row
+                    )
                     self.gathered_tile(p, base, warp, work_item, pair)
 
-    def load_keys(self, p: Any, base: Int32, work_item: WorkItem) -> None:
+    def load_keys(self, p: IndexLoss, base: Int32, work_item: WorkItem) -> None:
         chunk, size = Chunk(work_item.first_key, work_item.keys, work_item.kv_head), self.block_size
         block_copies.copy_block(
-            p, p.key, chunk, (size, self.head_dim), self.threads, self.place_key, base
+            p.key,
+            p.kv_heads,
+            None,
+            chunk,
+            (size, self.head_dim),
+            self.threads,
+            self.place_key,
+            base,
         )
         place, tile = mma.place(self.index_dim), base + self.index_keys_at
         block_copies.copy_block(
-            p, p.index_key, chunk, (size, self.index_dim), self.threads, place, tile
+            p.index_key, p.kv_heads, None, chunk, (size, self.index_dim), self.threads, place, tile
         )
         cute.arch.cp_async_wait_group(0)
         self.keys_are_ready()
@@ -102,7 +114,7 @@ class IndexLossKernel(ptx.Static):
 
     @cute.jit
     def gathered_tile(
-        self, p: Any, base: Int32, warp: Int32, work_item: WorkItem, pair: Row
+        self, p: IndexLoss, base: Int32, warp: Int32, work_item: WorkItem, pair: Row
     ) -> None:
         teacher = self.teach(p, base, self.warp_tile(base, warp), pair.query)
         logits = fragments.zeros(self.block_size)
@@ -123,7 +135,7 @@ class IndexLossKernel(ptx.Static):
         return [ptx.load_if(r >= 0, array + 4 * Int64(r * step + at), Float32(0)) for r in rows]
 
     @cute.jit
-    def teach(self, p: Any, base: Int32, warp_tile: Int32, source: Int32) -> cute.Tensor:
+    def teach(self, p: IndexLoss, base: Int32, warp_tile: Int32, source: Int32) -> cute.Tensor:
         """The sum of the heads' weights, unmasked. It ends by requesting the index queries."""
         total, heads = fragments.zeros(self.block_size), p.teacher_heads
         queries = [_of_half(source, half) for half in HALVES]
@@ -144,7 +156,9 @@ class IndexLossKernel(ptx.Static):
                 total[i] += ptx.exp2(scores[i] * p.teacher_scale_log2 + biases[i // 2 % 2])
         return total
 
-    def normalize(self, p: Any, teacher: cute.Tensor, logits: cute.Tensor, rows: list[Row]) -> None:
+    def normalize(
+        self, p: IndexLoss, teacher: cute.Tensor, logits: cute.Tensor, rows: list[Row]
+    ) -> None:
         """Make them p and log2(q), which are 0 and -inf for hidden keys."""
         lse = self._numbers(p.student_lse, [row.query for row in rows])
         scale_log2 = ptx.times_factor(p.student_scale_log2, p.index_scale_factor)
@@ -158,7 +172,7 @@ class IndexLossKernel(ptx.Static):
         masks.hide_columns(logits, limits, Int32(0), -ptx.INF)
 
     def write_losses(
-        self, p: Any, teacher: cute.Tensor, logits: cute.Tensor, rows: list[Row]
+        self, p: IndexLoss, teacher: cute.Tensor, logits: cute.Tensor, rows: list[Row]
     ) -> None:
         for half, row in enumerate(rows):
             loss = Float32(0)
@@ -174,7 +188,7 @@ class IndexLossKernel(ptx.Static):
             ptx.store_if(leader, p.losses + 4 * entry, [fragments.quad_sum(loss)])
 
     def d_scores(
-        self, p: Any, teacher: cute.Tensor, logits: cute.Tensor, rows: list[Row]
+        self, p: IndexLoss, teacher: cute.Tensor, logits: cute.Tensor, rows: list[Row]
     ) -> list[Int32]:
         d_loss, size = self._numbers(p.d_loss, [row.query for row in rows]), cute.size(teacher)
         d_scores = [(ptx.exp2(logits[i]) - teacher[i]) * d_loss[i // 2 % 2] for i in range(size)]
@@ -182,7 +196,7 @@ class IndexLossKernel(ptx.Static):
 
     def add_gradients(
         self,
-        p: Any,
+        p: IndexLoss,
         base: Int32,
         warp: Int32,
         work_item: WorkItem,

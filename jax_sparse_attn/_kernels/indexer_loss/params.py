@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from ..params import Address, Float, Int, Table
+from ..gradients.params import Plan
+from ..params import Address, Float, Int
 
 
 class IndexLoss(NamedTuple):
@@ -14,19 +15,14 @@ class IndexLoss(NamedTuple):
     index_key: Address  # [rows, K, Hi]
     teacher_lse: Address  # float32 [B, T, N]
     student_lse: Address  # float32 [B, T, K]
-    losses: Address  # float32 [B, T, K, top_k], written unless `backward`
-    d_loss: Address  # float32 [B, T, K]
+    losses: Address  # float32 [B, T, K, top_k]; null if `backward`
+    d_loss: Address  # float32 [B, T, K]; this and the sums are null unless `backward`
     query_sums: Address
     key_sums: Address  # [B, S, Hi]
-    l2_groups: Table
-    work_items: Table
-    pairs: Table
-    l2_group_count: Int
-    l2_group_work_items: Int
+    plan: Plan
     keys: Int
     kv_heads: Int
     teacher_heads: Int  # G
-    group: Int  # 1
     top_k: Int
     backward: Int
     teacher_scale_log2: Float

@@ -4,8 +4,6 @@ The grid is persistent, and a CTA takes one gathered tile at a time. Neighbourin
 keys at about the same time, so those come from L2. attention/products_portable.py has the pipeline.
 """
 
-from typing import Any
-
 import cutlass
 from cutlass import Int32, cute
 
@@ -15,13 +13,13 @@ from ..cache.pages import Chunk
 from ..hardware import cta
 from ..hardware.fragments import HALVES
 from . import partials
-from .params import GATHERED_TILE_WORDS, ROUND_WORDS
+from .params import GATHERED_TILE_WORDS, ROUND_WORDS, AttendStrays
 from .stray_producer import read_gathered_tile
 
 
 class Kernel(Products):
     @cute.jit
-    def run(self, p: Any) -> None:
+    def run(self, p: AttendStrays) -> None:
         p = self.rescaled(p)
         tiles, lane = self.allocate(), cute.arch.lane_idx()
         first_row = cta.warp_number() * 16
@@ -32,7 +30,9 @@ class Kernel(Products):
             ]
             found = read_gathered_tile(p, gathered_tile, end, first_row + (lane & 15), Int32(0))
             sources = found.source(p, first_row + (lane & 15))
-            query = self.begin(p, tiles, sources, Chunk(first_key, Int32(CHUNK), kv_head))
+            query = self.begin(
+                p.cache, p.query, tiles, sources, Chunk(first_key, Int32(CHUNK), kv_head)
+            )
             rows = online_softmax.empty_rows(self.head_dim)
             live = partials.live_rows(p, first_row, found.pairs)
             for done in cutlass.range(0, self.block_size, CHUNK, unroll=1):

@@ -5,8 +5,6 @@ the arithmetic of a chunk that none of its rows wants. attention/products_portab
 pipeline.
 """
 
-from typing import Any
-
 import cutlass
 from cutlass import Int32, cute
 
@@ -16,7 +14,7 @@ from ..attention.products_portable import CHUNK, ROWS, Products, uniform
 from ..cache.pages import PIECE, Chunk
 from ..hardware import cta, ptx
 from ..hardware.fragments import HALVES
-from .params import HOLES_SHIFT, ROUND_WORDS
+from .params import HOLES_SHIFT, ROUND_WORDS, AttendTiles
 from .tiles import Span, locate_tile, read_span
 from .warp_tile import WarpTile, make_warp_tile
 
@@ -25,7 +23,7 @@ STEP_WORDS = 4  # the block, its extent, and the consumer's mask
 
 class Kernel(Products):
     @cute.jit
-    def run(self, p: Any) -> None:
+    def run(self, p: AttendTiles) -> None:
         p = self.rescaled(p)
         tiles, warp_tile = self.allocate(), make_warp_tile(p, Int32(0), cta.warp_number() * 16)
         first, end = uniform(p.this_round[0]), uniform(p.this_round[ROUND_WORDS])
@@ -41,7 +39,9 @@ class Kernel(Products):
                 begin = span.end
 
     @cute.jit
-    def walk(self, p: Any, tiles: Int32, warp_tile: WarpTile, span: Span, rows: Rows) -> None:
+    def walk(
+        self, p: AttendTiles, tiles: Int32, warp_tile: WarpTile, span: Span, rows: Rows
+    ) -> None:
         lane, visible = cute.arch.lane_idx(), warp_tile.visible(p, span)
         # Lane i holds word i of a step; a step past the last has no keys.
         address = ptx.address_of(
@@ -51,7 +51,7 @@ class Kernel(Products):
         token, head = ptx.divide(warp_tile.first_row + (lane & 15), p.group)
         row = ((span.first_query + token) * p.kv_heads + span.kv_head) * p.group + head
         sources = ptx.select(token < span.end, row, -1)
-        query = self.begin(p, tiles, sources, self.first_chunk(span, word))
+        query = self.begin(p.cache, p.query, tiles, sources, self.first_chunk(span, word))
         for step in cutlass.range(span.steps, unroll=1):
             address += 4 * STEP_WORDS
             following = ptx.load_if(

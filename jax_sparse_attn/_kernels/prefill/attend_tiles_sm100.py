@@ -22,7 +22,7 @@ A message is the step whose scores are ready, or a block of -1: the span's `acc_
 memory is the two query tiles, then the stages of blocks.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import cutlass
 from cutlass import Boolean, Int32, Int64, cute, range_constexpr
@@ -232,7 +232,7 @@ class Kernel:
 
     @cute.jit
     def finish(
-        self, p: Any, span: Span, warp_tile: WarpTile, rows: TensorRows, has_acc_o: Boolean
+        self, p: AttendTiles, span: Span, warp_tile: WarpTile, rows: TensorRows, has_acc_o: Boolean
     ) -> None:
         acc_o = fragments.zeros(self.products.head_dim)
         if has_acc_o:

@@ -2,21 +2,19 @@
 
 from typing import NamedTuple
 
-from ..cache.params import reads_cache
+from ..cache.params import Cache, Pages
 from ..params import Address, Float, Int, Table, TensorMap
 
 HOLES_SHIFT = 16  # an extent is the keys to load, plus the holes among them shifted by this
 SPAN_WORDS = 4  # steps, the token after the span, the sequence's first key, unused
-GATHERED_TILE_WORDS = (
-    4  # first key, key-value head, pairs, whether it is its bucket's first gathered tile
-)
+GATHERED_TILE_WORDS = 4  # first key, key-value head, pairs, whether it is its bucket's first
 ROUND_WORDS = 2  # first tile, first gathered tile
 
 
-@reads_cache
 class PlanTiles(NamedTuple):
     """Splits each tile's lists into steps and strays."""
 
+    pages: Pages
     block_indices: Address  # [B, T, K, top_k]
     key_start: Table  # [B, T]: the sequence's first row in the keys flattened to [rows, K, H]
     visible: Table  # [B, T]: how many of the sequence's keys the query may see
@@ -52,9 +50,7 @@ class PlanBuckets(NamedTuple):
 class PlanRounds(NamedTuple):
     """Deals the L2 groups out to rounds whose partial results fit the workspace."""
 
-    l2_group_gathered_tile: (
-        Table  # the number of gathered tiles on entry, the first gathered tile on exit
-    )
+    l2_group_gathered_tile: Table  # the number of them on entry, the first on exit
     rounds: Table  # [round_count + 1, ROUND_WORDS]
     l2_groups: Int
     l2_group_tiles: Int
@@ -73,9 +69,7 @@ class PlanSlabs(NamedTuple):
     bucket_gathered_tile: Table
     l2_group_gathered_tile: Table
     gathered_tiles: Table  # [gathered tile, GATHERED_TILE_WORDS]
-    gathered_tile_queries: (
-        Table  # [gathered tile, consumer_tokens]: first row in the queries flattened to [rows, H]
-    )
+    gathered_tile_queries: Table  # [gathered tile, consumer_tokens]: each pair's first query row
     tokens: Int  # in this query chunk, padding included
     queries: Int
     kv_heads: Int
@@ -87,19 +81,16 @@ class PlanSlabs(NamedTuple):
     l2_group_tiles: Int
 
 
-@reads_cache
 class AttendStrays(NamedTuple):
     """Writes one partial result for each stray of a round."""
 
-    key_map: TensorMap
-    value_map: TensorMap
+    cache: Cache
     query: Address
     partials: Address
     partial_lse: Address  # in units of log2
     this_round: Table  # this round's entry in `rounds`, and then the next one's
     gathered_tiles: Table
     gathered_tile_queries: Table
-    kv_heads: Int
     group: Int
     consumer_tokens: Int
     wide_partials: Int  # whether partials are float32
@@ -107,13 +98,12 @@ class AttendStrays(NamedTuple):
     scale_factor: Address  # one positive float32 that multiplies it, or null
 
 
-@reads_cache
 class AttendTiles(NamedTuple):
     """Walks the steps of a round's tiles, merges their strays in, and writes the results."""
 
+    cache: Cache
     query_map: TensorMap
-    key_map: TensorMap
-    value_map: TensorMap
+    query: Address
     sinks: Address  # float32 [B, N]
     output: Address
     lse: Address

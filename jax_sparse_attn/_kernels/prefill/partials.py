@@ -14,11 +14,12 @@ from ..attention import softmax
 from ..attention.online_softmax import Rows, raise_row_maxes
 from ..hardware import ptx
 from ..hardware.fragments import HALVES, elements, first_vector, row_values
+from .params import AttendStrays, AttendTiles
 
 Sources = Sequence[Sequence[tuple[Boolean, Int32]]]  # for each half: if there is a row, and which
 
 
-def live_rows(p: Any, first_row: Int32, pairs: Int32) -> list[Boolean]:
+def live_rows(p: AttendStrays, first_row: Int32, pairs: Int32) -> list[Boolean]:
     """Whether this thread's rows, of the 16 at a gathered tile's `first_row`, have a pair."""
     return [first_row + (cute.arch.lane_idx() >> 2) + 8 * half < pairs * p.group for half in HALVES]
 
@@ -27,13 +28,21 @@ def _row_bytes(acc_o: cute.Tensor, dtype: Any) -> int:
     return cute.size(acc_o) * dtype.width // 4
 
 
-def _partial_vectors(p: Any, row: Int32, acc_o: cute.Tensor, dtype: Any) -> list[Int64]:
+def _partial_vectors(
+    p: AttendStrays | AttendTiles, row: Int32, acc_o: cute.Tensor, dtype: Any
+) -> list[Int64]:
     first = first_vector(p.partials, row, size := _row_bytes(acc_o, dtype))
     return [first + offset for offset in range(0, 2 * size, 128)]
 
 
 def _store_partial(
-    p: Any, acc_o: cute.Tensor, half: int, factor: Float32, row: Int32, live: Boolean, dtype: Any
+    p: AttendStrays,
+    acc_o: cute.Tensor,
+    half: int,
+    factor: Float32,
+    row: Int32,
+    live: Boolean,
+    dtype: Any,
 ) -> None:
     words = ptx.pack(dtype, [value * factor for value in row_values(acc_o, half)])
     for i, address in enumerate(_partial_vectors(p, row, acc_o, dtype)):
@@ -42,7 +51,7 @@ def _store_partial(
 
 @cute.jit
 def store_partials(
-    p: Any,
+    p: AttendStrays,
     acc_o: cute.Tensor,
     results: Sequence[tuple[Float32, Float32]],
     first_row: Int32,
@@ -60,7 +69,7 @@ def store_partials(
             _store_partial(p, acc_o, half, factor, row, live[half], dtype)
 
 
-def _merge_batch(p: Any, rows: Rows, sources: Sources, dtype: Any) -> None:
+def _merge_batch(p: AttendTiles, rows: Rows, sources: Sources, dtype: Any) -> None:
     """Add some partial results to each half. All their loads are in flight together."""
     lses, words = [], []
     for half in HALVES:
@@ -87,13 +96,13 @@ def _merge_batch(p: Any, rows: Rows, sources: Sources, dtype: Any) -> None:
                 rows.acc_o[i] += weight * value
 
 
-def _find_partial(p: Any, slot: Int32, entry: Int32, count: Int32) -> Int32:
+def _find_partial(p: AttendTiles, slot: Int32, entry: Int32, count: Int32) -> Int32:
     return ptx.load_if(entry < count, ptx.address_of(p.strays, slot * p.top_k + entry), Int32(0))
 
 
 @cute.jit
 def _merge_all(
-    p: Any,
+    p: AttendTiles,
     rows: Rows,
     slots: Sequence[Int32],
     counts: Sequence[Int32],
@@ -116,7 +125,7 @@ def _merge_all(
 
 @cute.jit
 def merge_strays(
-    p: Any,
+    p: AttendTiles,
     rows: Rows,
     slots: Sequence[Int32],
     live: Sequence[Boolean],

@@ -12,7 +12,6 @@ that is all that the results' rounding depends on.
 
 import functools
 import operator
-from typing import Any
 
 import cutlass
 from cutlass import Boolean, Int32, Int64, cute, range_constexpr
@@ -147,13 +146,13 @@ class Kernel:
         ]
 
     @cute.jit
-    def extent(self, p: Any, block: Chunk, row: list[Int32]) -> Int32:
+    def extent(self, p: PlanTiles, block: Chunk, row: list[Int32]) -> Int32:
         count = cutlass.min(block.count, Int32(1) << p.block_shift)
         extent = count
-        if (p.page_shift > 0) & (functools.reduce(operator.or_, row) != 0):
+        if (p.pages.shift > 0) & (functools.reduce(operator.or_, row) != 0):
             for piece in range_constexpr(8):
                 keys = Chunk(block.first_key, count, block.kv_head).after(PIECE * piece)
-                extent |= Int32(is_hole(p, keys)) << (HOLES_SHIFT + piece)
+                extent |= Int32(is_hole(p.pages, keys)) << (HOLES_SHIFT + piece)
         return extent
 
     @cute.jit

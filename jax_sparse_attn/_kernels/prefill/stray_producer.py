@@ -6,7 +6,7 @@ pipeline guards the stages of keys and values; a new stage begins with each burs
 Every consumer passes through every stage, whether or not it has a gathered tile there.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import cutlass
 from cutlass import Constexpr, Int32, const_expr, cute
@@ -29,7 +29,7 @@ class Lookup(NamedTuple):
     pairs: Int32  # in this consumer's gathered tile
     query: Int32  # the first query row of the pair that holds this lane's row
 
-    def source(self, p: Any, row: Int32) -> Int32:
+    def source(self, p: AttendStrays, row: Int32) -> Int32:
         """The query row behind a gathered tile's row. Padding gets -1."""
         place, head = ptx.divide(row, p.group)
         return ptx.select(place < self.pairs, self.query + head, -1)
@@ -41,7 +41,7 @@ def stage_count(block_bytes: int) -> int:
 
 
 def read_gathered_tile(
-    p: Any, gathered_tile: Int32, end_gathered_tile: Int32, row: Int32, starts: Int32
+    p: AttendStrays, gathered_tile: Int32, end_gathered_tile: Int32, row: Int32, starts: Int32
 ) -> Lookup:
     """`-row` serves as no pairs. With 0, ptxas would see a uniform value and wait for it here."""
     inside = gathered_tile < end_gathered_tile
@@ -112,16 +112,16 @@ def advance(pipeline: Pipeline, turn: Int32, stages: Int32, arrive: Constexpr) -
 
 
 def _load_stage(
-    p: Any,
+    p: AttendStrays,
     tiles: SwizzledTiles,
     chunk: Chunk,
     targets: block_loads.Targets,
     pipeline: Pipeline,
     turn: Int32,
 ) -> None:
-    parts = locate_parts(p, chunk, tiles.block_size)
+    parts = locate_parts(p.cache.pages, chunk, tiles.block_size)
     pipeline.wait_empty(turn)
-    block_loads.load(p, tiles, parts, targets, pipeline, turn)
+    block_loads.load(p.cache, tiles, parts, targets, pipeline, turn)
 
 
 @cute.jit
@@ -164,6 +164,6 @@ def load_blocks(
             else:
                 if warp == 0:
                     _load_stage(p, tiles, chunk, targets, pipeline, turn)
-                block_loads.dequantize(p, tiles, targets, pipeline, turn, warp, warps)
+                block_loads.dequantize(p.cache, tiles, targets, pipeline, turn, warp, warps)
             turn += 1
         lap += Int32(1) << share.burst_shift

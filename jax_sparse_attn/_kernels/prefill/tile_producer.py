@@ -135,7 +135,9 @@ def _load_tile(
     parts: block_loads.Parts,
     tiles: SwizzledTiles,
 ) -> None:
-    block_loads.load(p, tiles, parts, {name: feed.tile(turn, tiles)}, feed.block_pipeline, turn)
+    block_loads.load(
+        p.cache, tiles, parts, {name: feed.tile(turn, tiles)}, feed.block_pipeline, turn
+    )
 
 
 def _step_keys(p: AttendTiles, feed: Feed, span: Span, step: Int32, block_size: int) -> Chunk:
@@ -155,7 +157,9 @@ def _load_steps(p: AttendTiles, feed: Feed, span: Span, turn: Int32, tiles: Cons
         more = (lane < words) & (step + 1 < span.steps)
         following = ptx.load_if(more, ptx.address_of(p.steps, at), Int32(0))
         block, extent = [cute.arch.shuffle_sync(word, i) for i in (0, 1)]
-        parts = locate_parts(p, span.step_keys(block, extent, tiles.block_size), tiles.block_size)
+        parts = locate_parts(
+            p.cache.pages, span.step_keys(block, extent, tiles.block_size), tiles.block_size
+        )
         pipeline.wait_empty(turn)
         if lane < words:
             feed.steps[lane, pipeline.stage(turn)] = word
@@ -171,7 +175,9 @@ def _load_steps(p: AttendTiles, feed: Feed, span: Span, turn: Int32, tiles: Cons
 def _load_values(p: AttendTiles, feed: Feed, span: Span, turn: Int32, tiles: Constexpr) -> None:
     """With small pages, one warp could not issue the loads for both keys and values in time."""
     for step in cutlass.range(span.steps, unroll=1):
-        parts = locate_parts(p, _step_keys(p, feed, span, step, tiles.block_size), tiles.block_size)
+        parts = locate_parts(
+            p.cache.pages, _step_keys(p, feed, span, step, tiles.block_size), tiles.block_size
+        )
         feed.block_pipeline.wait_empty(turn + 2 * step + 1)
         _load_tile(p, feed, "value", turn + 2 * step + 1, parts, tiles)
 
@@ -189,7 +195,9 @@ def _dequantize_steps(
     for _ in cutlass.range(span.steps, unroll=1):
         for i in range_constexpr(2):
             target = {("key", "value")[i]: feed.tile(turn + i, tiles)}
-            block_loads.dequantize(p, tiles, target, feed.block_pipeline, turn + i, warp, warps)
+            block_loads.dequantize(
+                p.cache, tiles, target, feed.block_pipeline, turn + i, warp, warps
+            )
         turn += 2
 
 

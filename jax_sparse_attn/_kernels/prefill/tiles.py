@@ -1,13 +1,13 @@
 """Where a tile lies in the queries, and its spans."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import cutlass
 from cutlass import Int32
 
 from ..cache.pages import Chunk
 from ..hardware.ptx import divide
-from .params import SPAN_WORDS
+from .params import SPAN_WORDS, AttendTiles, PlanSlabs, PlanTiles
 
 
 class Tile(NamedTuple):
@@ -20,7 +20,7 @@ class Tile(NamedTuple):
     first_slot: Int32  # where its tokens are in this query chunk's tables
 
 
-def locate_tile(p: Any, index: Int32, consumers: int) -> Tile:
+def locate_tile(p: PlanTiles | PlanSlabs | AttendTiles, index: Int32, consumers: int) -> Tile:
     """Find the query chunk's tile `index`, given a kernel's parameters."""
     size = consumers * p.consumer_tokens
     row_and_head, position = divide(p.first_tile + index, p.head_tiles)
@@ -46,7 +46,7 @@ class Span(NamedTuple):
         return Chunk(self.key_start + block * block_size, extent & 0xFFFF, self.kv_head)
 
 
-def read_span(p: Any, tile: Tile, begin: Int32) -> Span:
+def read_span(p: AttendTiles, tile: Tile, begin: Int32) -> Span:
     """The span that starts at a tile's token `begin`."""
     steps, end, key_start = (p.spans[(tile.first_slot + begin) * SPAN_WORDS + i] for i in range(3))
     where = tile.batch, tile.kv_head, tile.first_query, tile.first_slot

@@ -10,11 +10,19 @@ from ..cache.reader import CacheReader
 from ..hardware import ptx
 from ..hardware.fragments import HALVES, quad_sum, row_values, store_row
 from . import partials
+from .params import AttendTiles
 from .tiles import Span
 
 
 def store_output(
-    p: Any, rows: Rows, half: int, row: Int32, sink: Float32, live: Boolean, dtype: Any, scale: Any
+    p: AttendTiles,
+    rows: Rows,
+    half: int,
+    row: Int32,
+    sink: Float32,
+    live: Boolean,
+    dtype: Any,
+    scale: Any,
 ) -> None:
     """Finish one half and write it, times `scale`, to `row` of the output and the lse."""
     quad = ptx.fresh("laneid") & 3
@@ -35,7 +43,7 @@ class WarpTile(NamedTuple):
         """Opaque, so that the bytes are not hoisted into a register each."""
         return ptx.asm(f"bfe.u32 $0, $1, {8 * byte}, 8;", self.seats, outputs=[Int32])[0]
 
-    def _locate(self, p: Any, span: Span) -> tuple[list[Int32], list[Int32], list[Boolean]]:
+    def _locate(self, p: AttendTiles, span: Span) -> tuple[list[Int32], list[Int32], list[Boolean]]:
         """The token in the tile, the head in the group, and whether the row is the span's."""
         tokens, heads, live = [], [], []
         for member, head in ((self._seat(half), self._seat(2 + half)) for half in HALVES):
@@ -45,7 +53,7 @@ class WarpTile(NamedTuple):
             live.append((member < p.consumer_tokens) & (token >= span.begin) & (token < span.end))
         return tokens, heads, live
 
-    def visible(self, p: Any, span: Span) -> list[Int32]:
+    def visible(self, p: AttendTiles, span: Span) -> list[Int32]:
         tokens, _, live = self._locate(p, span)
         addresses = [ptx.address_of(p.visible, span.first_query + token) for token in tokens]
         return [ptx.load_if(live[half], addresses[half], Int32(0)) for half in HALVES]
@@ -55,17 +63,19 @@ class WarpTile(NamedTuple):
         mask = Int64(high) << 32 | Int64(low) & 0xFFFFFFFF
         return [Int32(mask >> (self.seats >> 8 * half & 63)) & 1 != 0 for half in HALVES]
 
-    def merge(self, p: Any, span: Span, rows: Rows, gathered_tile_rows: int, dtype: Any) -> None:
+    def merge(
+        self, p: AttendTiles, span: Span, rows: Rows, gathered_tile_rows: int, dtype: Any
+    ) -> None:
         """Add the rows' strays."""
         tokens, heads, live = self._locate(p, span)
         slots = [span.first_slot + token for token in tokens]
         offsets = [head - p.this_round[1] * gathered_tile_rows for head in heads]
         partials.merge_strays(p, rows, slots, live, offsets, dtype)
 
-    def finish(self, p: Any, span: Span, rows: Rows, cache: CacheReader) -> None:
+    def finish(self, p: AttendTiles, span: Span, rows: Rows, cache: CacheReader) -> None:
         """Write the output and the lse."""
         tokens, heads, live = self._locate(p, span)
-        scale = cache.tensor_scale(p, "value")
+        scale = cache.tensor_scale(p.cache, "value")
         query_heads = p.kv_heads * p.group
         heads = [span.kv_head * p.group + head for head in heads]
         sinks = [
@@ -76,7 +86,7 @@ class WarpTile(NamedTuple):
             store_output(p, rows, half, row, sinks[half], live[half], cache.dtype, scale)
 
 
-def make_warp_tile(p: Any, consumer: Int32, first_row: Int32) -> WarpTile:
+def make_warp_tile(p: AttendTiles, consumer: Int32, first_row: Int32) -> WarpTile:
     """Call once: dividing by G in every step would cost 4% of the time."""
     row, seats = first_row + (cute.arch.lane_idx() >> 2), Int32(0)
     for half in HALVES:

@@ -2,22 +2,21 @@
 
 from typing import NamedTuple
 
-from ..cache.params import reads_cache
-from ..params import Address, Int, Table, TensorMap
+from ..cache.params import Cache
+from ..params import Address, Int, Table
 
 STEP_KEYS = 128
 NARROW, WIDE = 16, 32  # candidates that a sweep keeps for each row
 MAX_SPLITS = 32
 
 
-@reads_cache
 class ScoreBlocks(NamedTuple):
     """One sweep: a CTA takes one tile of rows and one split of their keys, and keeps the best.
 
     A row is one token's one index head. A top_k above WIDE takes several sweeps.
     """
 
-    key_map: TensorMap
+    cache: Cache  # one head of keys, and no values
     query: Address  # [B, T, K, H]
     key_start: Table  # [B, T]
     visible: Table
@@ -26,7 +25,6 @@ class ScoreBlocks(NamedTuple):
     cutoffs: Table  # [row of the query chunk, 2]: the worst that earlier sweeps chose
     queries: Int
     index_heads: Int
-    kv_heads: Int  # 1
     block_shift: Int
     local_blocks: Int
     initial_blocks: Int

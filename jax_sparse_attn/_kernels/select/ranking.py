@@ -16,7 +16,7 @@ from ..cache.pages import PIECE, Chunk
 from ..hardware import fragments, ptx
 from ..hardware.fragments import HALVES
 from ..hardware.ptx import NAN
-from .params import NARROW, STEP_KEYS, WIDE
+from .params import NARROW, STEP_KEYS, WIDE, ChooseBlocks, ScoreBlocks
 
 FORCED, UNSCORED, EMPTY = 2**31 - 1, -(2**31) + 1, -(2**31)
 
@@ -28,20 +28,20 @@ class Tile(NamedTuple):
     first_row: Int32  # within the batch row
     end_row: Int32
 
-    def token(self, p: Any, row: Int32) -> Int32:
+    def token(self, p: ScoreBlocks, row: Int32) -> Int32:
         return self.batch_token + ptx.divide(row, p.index_heads)[0]
 
-    def tokens(self, p: Any) -> tuple[Int32, Int32]:
+    def tokens(self, p: ScoreBlocks) -> tuple[Int32, Int32]:
         return self.token(p, self.first_row), self.token(p, self.end_row - 1) + 1
 
 
-def locate_tile(p: Any, index: Int32, rows: Int32 | int) -> Tile:
+def locate_tile(p: ScoreBlocks | ChooseBlocks, index: Int32, rows: Int32 | int) -> Tile:
     batch, position = ptx.divide(p.first_tile + index, p.row_tiles)
     end = cutlass.min((position + 1) * rows, p.queries * p.index_heads)
     return Tile(batch * p.queries, position * rows, end)
 
 
-def this_work_item(p: Any) -> tuple[Int32, Int32]:
+def this_work_item(p: ScoreBlocks) -> tuple[Int32, Int32]:
     """The query chunk's tile and the split. Later tiles see more keys, so they start first."""
     return ptx.divide(cute.arch.grid_dim()[0] - 1 - cute.arch.block_idx()[0], p.splits)
 
@@ -55,7 +55,7 @@ class Sweep(NamedTuple):
     keys: Chunk  # from the sequence's start
 
 
-def next_sweep(p: Any, begin: Int32, last: Int32) -> Sweep:
+def next_sweep(p: ScoreBlocks, begin: Int32, last: Int32) -> Sweep:
     end, key_start, keys = find_span(p, Int32(0), begin, last)
     steps = (keys + STEP_KEYS - 1) >> 7
     each = ptx.divide(steps + p.splits - 1, p.splits)[0]
@@ -63,7 +63,7 @@ def next_sweep(p: Any, begin: Int32, last: Int32) -> Sweep:
     return Sweep(end, first, cutlass.min(first + each, steps), Chunk(key_start, keys, Int32(0)))
 
 
-def load_queries(p: Any, tile: Tile, first_row: Int32, head_dim: int) -> list[Int32]:
+def load_queries(p: ScoreBlocks, tile: Tile, first_row: Int32, head_dim: int) -> list[Int32]:
     """The warp tile at a tile's `first_row`, as a left operand."""
     lane, words = cute.arch.lane_idx(), []
     for i in range(head_dim // 4):
@@ -89,7 +89,7 @@ class Ranking(NamedTuple):
     cutoff_block: Int32
 
 
-def begin_ranking(p: Any, tile: Tile, first_row: Int32, tile_rows: int) -> Ranking:
+def begin_ranking(p: ScoreBlocks, tile: Tile, first_row: Int32, tile_rows: int) -> Ranking:
     ranks, blocks = (cute.make_rmem_tensor(WIDE // 2, Int32) for _ in range(2))
     ranks.fill(EMPTY)
     blocks.fill(-1)
@@ -106,7 +106,7 @@ def begin_ranking(p: Any, tile: Tile, first_row: Int32, tile_rows: int) -> Ranki
     )
 
 
-def visible_keys(p: Any, tile: Tile, first_row: Int32, begin: Int32, end: Int32) -> Int32:
+def visible_keys(p: ScoreBlocks, tile: Tile, first_row: Int32, begin: Int32, end: Int32) -> Int32:
     """For this thread's row; 0 unless its token is from `begin` up to `end`."""
     row = tile.first_row + _my_row(first_row)
     token = tile.token(p, row)
@@ -130,7 +130,9 @@ def largest(scores: cute.Tensor, first: int) -> list[Float32]:
     return [softmax.largest(fragments.row_values(scores, half)[columns]) for half in HALVES]
 
 
-def _rank(p: Any, ranking: Ranking, scores: list[Float32], block: Int32, seen: Boolean) -> Int32:
+def _rank(
+    p: ScoreBlocks, ranking: Ranking, scores: list[Float32], block: Int32, seen: Boolean
+) -> Int32:
     odd = cute.arch.lane_idx() & 1 != 0
     other = cute.arch.shuffle_sync_bfly(ptx.select(odd, scores[0], scores[1]), 1)
     score = cute.arch.fmax(ptx.select(odd, scores[1], scores[0]), other)
@@ -166,7 +168,12 @@ def _insert(ranking: Ranking, rank: Int32, block: Int32, size: cutlass.Constexpr
 
 @cute.jit
 def offer_step(
-    p: Any, ranking: Ranking, maxima: list[list[Float32]], step: Int32, limit: Int32, holes: Int32
+    p: ScoreBlocks,
+    ranking: Ranking,
+    maxima: list[list[Float32]],
+    step: Int32,
+    limit: Int32,
+    holes: Int32,
 ) -> None:
     """Offer one block of 128 keys or two of 64, given `largest` of the step's two halves."""
     whole = p.block_shift == 7
@@ -186,7 +193,7 @@ def offer_step(
             _insert(ranking, rank, block, WIDE // 2)
 
 
-def write_candidates(p: Any, ranking: Ranking, first_row: Int32, tile_rows: int) -> None:
+def write_candidates(p: ScoreBlocks, ranking: Ranking, first_row: Int32, tile_rows: int) -> None:
     (index, split), size = this_work_item(p), p.capacity >> 1
     first = ((index * tile_rows + _my_row(first_row)) * p.splits + split) * p.capacity
     address = ptx.address_of(p.candidates, 2 * (first + (ptx.fresh("laneid") >> 1 & 1) * size))

@@ -4,8 +4,6 @@ Four warps take 16 rows each. A step's two chunks of keys have a tile each, and 
 other is in use.
 """
 
-from typing import Any
-
 import cutlass
 from cutlass import Float32, Int32, cute
 
@@ -14,7 +12,7 @@ from ..cache.pages import Chunk, find_holes
 from ..hardware import cta, fragments, mma
 from ..variant import Variant
 from . import ranking
-from .params import STEP_KEYS
+from .params import STEP_KEYS, ScoreBlocks
 
 
 class Kernel(Products):
@@ -23,7 +21,7 @@ class Kernel(Products):
         self.ctas_per_sm = 0
 
     @cute.jit
-    def run(self, p: Any) -> None:
+    def run(self, p: ScoreBlocks) -> None:
         tiles, first_row = self.allocate(), 16 * cta.warp_number()
         tile = ranking.locate_tile(p, ranking.this_work_item(p)[0], ROWS)
         query = ranking.load_queries(p, tile, first_row, self.head_dim)
@@ -35,10 +33,10 @@ class Kernel(Products):
             keys = sweep.keys._replace(
                 count=cutlass.min(sweep.keys.count, STEP_KEYS * sweep.end_step)
             )
-            self.load_chunk(p, "key", keys.after(STEP_KEYS * sweep.first_step), tiles)
+            self.load_chunk(p.cache, "key", keys.after(STEP_KEYS * sweep.first_step), tiles)
             for step in cutlass.range(sweep.first_step, sweep.end_step, unroll=1):
                 chunk, limit = keys.after(STEP_KEYS * step), visible - STEP_KEYS * step
-                holes = find_holes(p, chunk)
+                holes = find_holes(p.cache.pages, chunk)
                 maxima = [self.largest(p, query, tiles, chunk, i, limit, holes) for i in range(2)]
                 ranking.offer_step(p, state, maxima, step, limit, holes)
             cute.arch.cp_async_wait_group(0)
@@ -48,7 +46,7 @@ class Kernel(Products):
 
     def largest(
         self,
-        p: Any,
+        p: ScoreBlocks,
         query: list[Int32],
         tiles: Int32,
         step: Chunk,
@@ -57,8 +55,10 @@ class Kernel(Products):
         holes: Int32,
     ) -> list[Float32]:
         """Score the step's chunk i, whose keys are on their way, and request the next one."""
-        self.await_chunk(p, "key", tiles + i * self.tile_bytes)
-        self.load_chunk(p, "key", step.after((i + 1) * CHUNK), tiles + (1 - i) * self.tile_bytes)
+        self.await_chunk(p.cache, "key", tiles + i * self.tile_bytes)
+        self.load_chunk(
+            p.cache, "key", step.after((i + 1) * CHUNK), tiles + (1 - i) * self.tile_bytes
+        )
         keys = mma.Tile(tiles + i * self.tile_bytes, self.head_dim, self.dtype)
         scores = fragments.zeros(CHUNK)
         mma.add_transposed(scores, query, keys)

@@ -79,10 +79,13 @@ class Kernel(Products):
             for step in cutlass.range(sweep.first_step, sweep.end_step, unroll=1):
                 chunk = sweep.keys.after(STEP_KEYS * step)
                 at = keys + pipeline.stage(turn) * self.block_bytes
-                found, parts = find_holes(p, chunk), locate_parts(p, chunk, STEP_KEYS)
+                found, parts = (
+                    find_holes(p.cache.pages, chunk),
+                    locate_parts(p.cache.pages, chunk, STEP_KEYS),
+                )
                 pipeline.wait_empty(turn)
                 holes[pipeline.stage(turn)] = found
-                block_loads.load(p, self, parts, {"key": at}, pipeline, turn)
+                block_loads.load(p.cache, self, parts, {"key": at}, pipeline, turn)
                 turn += 1
             begin = sweep.end
 
@@ -96,7 +99,9 @@ class Kernel(Products):
             sweep = ranking.next_sweep(p, begin, last)
             for _ in cutlass.range(sweep.first_step, sweep.end_step, unroll=1):
                 at = keys + pipeline.stage(turn) * self.block_bytes
-                block_loads.dequantize(p, self, {"key": at}, pipeline, turn, warp, DEQUANTIZERS)
+                block_loads.dequantize(
+                    p.cache, self, {"key": at}, pipeline, turn, warp, DEQUANTIZERS
+                )
                 turn += 1
             begin = sweep.end
 

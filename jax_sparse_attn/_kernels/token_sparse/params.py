@@ -27,14 +27,6 @@ class Tokens(NamedTuple):
     top_k_lengths: Table  # [B, T]
     key_row: Table  # [B]
     sinks: Address  # float32 [B, N]
-    output: Address  # [split, B, T, N, VALUE_DIM]
-    lse: Address  # [split, B, T, N]
-    max_logits: Address
-    d_output: Address
-    statistics: Address  # [token of the query chunk, N], from prepare_rows
-    d_scores: Address  # [work item, padded_top_k / 16, D_SCORE_BYTES]
-    d_query: Address
-    key_sums: Address  # float32 [B * S, H], laid out as in hardware/fragments.py
     first_slot: Int  # the query chunk's first token
     slots: Int  # its number of tokens
     queries: Int
@@ -48,4 +40,14 @@ class Tokens(NamedTuple):
     scale: Float
     scale_log2: Float
     scale_factor: Address  # one positive float32 that multiplies both, or null
-    row_factors: Address  # float32 [B], or null: they undo the cotangents' scaling
+    # The forward kernel's:
+    output: Address = None  # [split, B, T, N, VALUE_DIM]
+    lse: Address = None  # [split, B, T, N]
+    max_logits: Address = None
+    # The backward kernels':
+    d_output: Address = None
+    statistics: Address = None  # [token of the query chunk, N], from prepare_rows
+    d_scores: Address = None  # [work item, padded_top_k / 16, D_SCORE_BYTES]
+    d_query: Address = None
+    key_sums: Address = None  # float32 [B * S, H], laid out as in hardware/fragments.py
+    row_factors: Address = None  # float32 [B], or null: they undo the cotangents' scaling

@@ -17,7 +17,7 @@ from ..hardware.cta import WARPGROUP
 from ..hardware.pipeline import Pipeline, arrive_after_copies, copy_arrivals
 from ..hardware.swizzle import chunk_offset, swizzled_tile
 from ..variant import Variant
-from .params import CHUNK, D_SCORE_BYTES, HEADS
+from .params import CHUNK, D_SCORE_BYTES, HEADS, Tokens
 
 GATHERERS = copy_arrivals(WARPGROUP) + WARPGROUP  # arrivals that fill a stage: copies, and stores
 READERS = 2 * WARPGROUP  # arrivals that free one
@@ -29,44 +29,44 @@ class WorkItem(NamedTuple):
     split: Int32
     first_head: Int32
 
-    def batch(self, p: Any) -> Int32:
+    def batch(self, p: Tokens) -> Int32:
         return ptx.divide(self.token, p.queries)[0]
 
-    def row(self, p: Any, head: Int32) -> Int32:
+    def row(self, p: Tokens, head: Int32) -> Int32:
         """Of a head of the group, in [B, T, N] flattened; -1 if there is no such head."""
         head += self.first_head
         return ptx.select(head < p.heads, self.token * p.heads + head, -1)
 
-    def rows(self, p: Any, first: Int32) -> list[Int32]:
+    def rows(self, p: Tokens, first: Int32) -> list[Int32]:
         """For each half of the warp tile at the group's head `first`."""
         return [self.row(p, first + (ptx.fresh("laneid") >> 2) + 8 * h) for h in fragments.HALVES]
 
-    def entry_address(self, p: Any, entry: Int32) -> Int64:
+    def entry_address(self, p: Tokens, entry: Int32) -> Int64:
         return p.token_indices + 4 * (Int64(self.token) * p.top_k + entry)
 
-    def entry(self, p: Any, entry: Int32, end: Int32) -> Int32:
+    def entry(self, p: Tokens, entry: Int32, end: Int32) -> Int32:
         """The list's entry, or -1 from `end` on."""
         return ptx.load_if(entry < end, self.entry_address(p, entry), Int32(-1))
 
 
-def locate_work_item(p: Any, index: Int32) -> WorkItem:
+def locate_work_item(p: Tokens, index: Int32) -> WorkItem:
     """A token's groups are neighbours, so that they share its rows in L2."""
     rest, group = ptx.divide(index, p.head_groups)
     token, split = ptx.divide(rest, p.splits)
     return WorkItem(p.first_slot + token, split, HEADS * group)
 
 
-def work_item_range(p: Any) -> tuple[Int32, Int32, Int32]:
+def work_item_range(p: Tokens) -> tuple[Int32, Int32, Int32]:
     """The work items of this CTA of a persistent grid."""
     return cute.arch.block_idx()[0], p.slots * p.splits * p.head_groups, cute.arch.grid_dim()[0]
 
 
-def counts(p: Any, entry: Int32) -> Boolean:
+def counts(p: Tokens, entry: Int32) -> Boolean:
     return Uint32(entry) < Uint32(p.keys)
 
 
 @cute.jit
-def skip_ignored(p: Any, work_item: WorkItem, first: Int32, end: Int32) -> Int32:
+def skip_ignored(p: Tokens, work_item: WorkItem, first: Int32, end: Int32) -> Int32:
     """The first place in the list from `first` on whose entry counts, or `end`. For a warp."""
     found = end
     while first < found:
@@ -83,13 +83,13 @@ def skip_ignored(p: Any, work_item: WorkItem, first: Int32, end: Int32) -> Int32
     return found
 
 
-def rescaled(p: Any) -> Any:
+def rescaled(p: Tokens) -> Any:
     """The parameters, with any traced factor in both scales."""
     scale, scale_log2 = (ptx.times_factor(x, p.scale_factor) for x in (p.scale, p.scale_log2))
     return p._replace(scale=scale, scale_log2=scale_log2)
 
 
-def d_scores_address(p: Any, work_item: Int32, first_entry: Int32) -> Int64:
+def d_scores_address(p: Tokens, work_item: Int32, first_entry: Int32) -> Int64:
     """Of this lane's share of the first matrix."""
     block = (Int64(work_item) * p.padded_top_k + first_entry) >> 4
     return p.d_scores + block * D_SCORE_BYTES + 16 * ptx.fresh("laneid")
@@ -138,7 +138,7 @@ class TokenKernel(ptx.Static):
 
     def copy_heads(
         self,
-        p: Any,
+        p: Tokens,
         work_item: WorkItem,
         array: Int64,
         width: int,
@@ -160,7 +160,7 @@ class TokenKernel(ptx.Static):
             )
 
     def gather_heads(
-        self, p: Any, feed: Feed, turn: Int32, work_item: WorkItem, array: Int64, width: int
+        self, p: Tokens, feed: Feed, turn: Int32, work_item: WorkItem, array: Int64, width: int
     ) -> Int32:
         """Send a work item's heads through two stages, and return the next turn."""
         for i in range(2):
@@ -191,7 +191,7 @@ class TokenKernel(ptx.Static):
         feed.pipeline.release(turn + (first_row >> 5), READERS // 2)
 
     @cute.jit
-    def gather_chunks(self, p: Any, feed: Feed, turn: Int32, work_item: WorkItem) -> Int32:
+    def gather_chunks(self, p: Tokens, feed: Feed, turn: Int32, work_item: WorkItem) -> Int32:
         """Send the chunks, and return the next turn. Lane i reads entry i, a chunk ahead."""
         uniform = cute.arch.make_warp_uniform
         first = work_item.split * p.split_entries
@@ -218,7 +218,7 @@ class TokenKernel(ptx.Static):
             turn += 1
         return turn
 
-    def copy_tokens(self, p: Any, source: Int32, tile: Int32) -> None:
+    def copy_tokens(self, p: Tokens, source: Int32, tile: Int32) -> None:
         row, chunk = ptx.divide(ptx.fresh("tid.x") & 127, 8)
         for i in (0, 16):
             target = tile + chunk_offset(CHUNK, row, chunk) + 128 * i

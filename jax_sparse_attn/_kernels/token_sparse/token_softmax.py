@@ -10,6 +10,7 @@ from ..attention.masks import hide_entries
 from ..attention.online_softmax import Rows
 from ..hardware import fragments, ptx
 from ..hardware.fragments import HALVES
+from .params import Tokens
 from .producer import WorkItem
 
 
@@ -24,7 +25,7 @@ class TokenRows(NamedTuple):
     largest: cute.Tensor  # score, over this thread's columns only
 
     @cute.jit
-    def step(self, p: Any, scores: cute.Tensor, counted: Int32) -> list[Float32]:
+    def step(self, p: Tokens, scores: cute.Tensor, counted: Int32) -> list[Float32]:
         """Turn a chunk's scores into weights, and return the factors for the sums so far.
 
         The usual chunk takes one branch, since this is what bounds the kernel.
@@ -45,7 +46,7 @@ class TokenRows(NamedTuple):
         online_softmax.weigh(rows, scores, wanted, p.scale_log2)
         return [factors[2 * half] for half in HALVES]
 
-    def finish(self, p: Any, work_item: WorkItem, first_row: Int32) -> list[Float32]:
+    def finish(self, p: Tokens, work_item: WorkItem, first_row: Int32) -> list[Float32]:
         """Write the lse and the largest logits, and return the factors for the output."""
         factors, leader = [], ptx.fresh("laneid") & 3 == 0
         for half, row in enumerate(work_item.rows(p, first_row)):
@@ -65,12 +66,12 @@ def empty_token_rows() -> TokenRows:
     return TokenRows(*online_softmax.empty_state(), online_softmax.filled_pair(-ptx.INF))
 
 
-def _split_row(p: Any, work_item: WorkItem, row: Int32) -> Int64:
+def _split_row(p: Tokens, work_item: WorkItem, row: Int32) -> Int64:
     return Int64(work_item.split * p.slots * p.heads + row)
 
 
 def store_channels(
-    p: Any,
+    p: Tokens,
     work_item: WorkItem,
     first_row: Int32,
     sums: cute.Tensor,

@@ -21,7 +21,6 @@ from jax_sparse_attn import _native
 from jax_sparse_attn._cuda.runtime import installed
 from jax_sparse_attn._cuda.runtime.program import Program
 from jax_sparse_attn._kernels.build import cache_directory
-from jax_sparse_attn._kernels.params import parameter_kinds
 from support import built
 from support.emulator.rewrite import ENGINE_THREADS, retarget, rewrite
 from support.launches import check_tensor_maps
@@ -30,7 +29,7 @@ from support.poison import poisoned_results
 TENSOR_CORE = -(1 << 31)  # in Schedule.slow_warps
 _CTA_BYTES = 560 * 1024  # room for a Cta, see state.h
 _HERE = Path(__file__).parent
-_LAUNCH = Program.launch
+_LAUNCH = Program._add_launch
 MODEL = (_HERE / "model.cu").read_text()
 
 
@@ -83,7 +82,7 @@ def launch_stand_in(program, kernel, ctas, values, ptx, schedule, model=MODEL):
     manifest = kernel.manifest | {"sha256": hashlib.sha256(cubin).hexdigest()}
     if "tcgen05" in ptx:
         added = {"state": "address", "ctas": "int"} | dict.fromkeys(Schedule._fields[:-1], "int")
-        kinds = parameter_kinds(variant.signature) | added
+        kinds = variant.parameters | added
         fields = [(name, Annotated[Any, kind]) for name, kind in kinds.items()]
         variant = dataclasses.replace(variant, signature=NamedTuple("Emulated", fields))
         manifest["threads"] += ENGINE_THREADS
@@ -107,5 +106,5 @@ def emulate(schedule, edit=lambda variant, ptx: ptx):
             ptx = edit(variant, built.ptx(variant))
             launch_stand_in(program, kernel, ctas, values, ptx, schedule)
 
-    with mock.patch.object(Program, "launch", launch_emulated), poisoned_results():
+    with mock.patch.object(Program, "_add_launch", launch_emulated), poisoned_results():
         yield

@@ -1,0 +1,72 @@
+"""Launch the kernels that work row by row, before and after a gradient kernel."""
+
+from typing import NamedTuple
+
+from ..._kernels.gradients.params import PrepareRows, RoundGradients
+from ..runtime.program import Place, Program
+from ..runtime.target import Target
+
+
+class Rows(NamedTuple):
+    """A range of slots of an array [B, T, K * G, H]. Keys have a group of 1."""
+
+    first_slot: int
+    slots: int
+    queries: int  # T
+    kv_heads: int
+    group: int
+    head_dim: int
+
+    @classmethod
+    def of_keys(cls, batch: int, keys: int, kv_heads: int, head_dim: int) -> "Rows":
+        return cls(0, batch * kv_heads * keys, keys, kv_heads, 1, head_dim)
+
+    @property
+    def sum_bytes(self) -> int:
+        """Rows of float32 sums come in twos, so there is one to spare."""
+        return (self.slots * self.group + 1) * 4 * self.head_dim
+
+
+class RowKernels:
+    def __init__(self, program: Program, target: Target, dtype: str) -> None:
+        self._program, self._target, self._dtype = program, target, dtype
+
+    def prepare(self, rows: Rows) -> None:
+        """Fill the table of statistics."""
+        at = self._program.places
+        params = PrepareRows(
+            at["output"],
+            at["d_output"],
+            at["lse"],
+            at["d_lse"],
+            at["sinks"],
+            at["statistics"],
+            *rows,
+        )
+        kernel = self._target.kernel("prepare_rows", dtype=self._dtype)
+        self._program.launch_threads(kernel, 8 * rows.slots * rows.group, params)
+
+    def round(
+        self,
+        rows: Rows,
+        sums: Place,
+        gradient: Place,
+        scale: float = 1.0,
+        scale_factor: Place | None = None,
+        entries: int = 0,
+    ) -> None:
+        """Turn sums into a gradient. With `entries`, each of a slot's has sums of its own."""
+        at = self._program.places
+        params = RoundGradients(
+            sums,
+            gradient,
+            at["places"] if entries else None,
+            *rows,
+            parts=entries or 1,
+            deterministic=entries > 0,
+            scale=scale,
+            scale_factor=scale_factor,
+            row_factors=at.get("row_factors"),
+        )
+        kernel = self._target.kernel("round_gradients", dtype=self._dtype)
+        self._program.launch_threads(kernel, rows.slots * rows.group * rows.head_dim // 16, params)

@@ -1,0 +1,95 @@
+"""Launch the planning of one query chunk of prefill: its steps, strays and rounds."""
+
+from .._kernels.cache.params import Pages
+from .._kernels.prefill.params import PlanBuckets, PlanRounds, PlanSlabs, PlanTiles
+from .prefill_schedule import ZEROED_TABLES, Schedule
+from .runtime.program import Program
+from .runtime.target import Target
+from .runtime.workspace import ceil_div
+
+
+def _quorums(schedule: Schedule) -> tuple[int, int]:
+    """A stray costs about half a consumer's step. A step that few consumers take idles the rest."""
+    if not schedule.has_strays:
+        return 1, 1
+    tokens = schedule.problem.consumer_tokens
+    half = ceil_div(tokens, 2)
+    return half, tokens if schedule.problem.tiling.consumers > 1 else half
+
+
+def plan_chunk(
+    program: Program,
+    target: Target,
+    schedule: Schedule,
+    pages: Pages,
+    first_tile: int,
+    l2_groups: int,
+) -> None:
+    problem, at, tiles = schedule.problem, program.places, l2_groups * schedule.l2_group_tiles
+    consumer_quorum, tile_quorum = _quorums(schedule)
+    program.zero(at[ZEROED_TABLES[0]], list(schedule.offsets().values())[len(ZEROED_TABLES)])
+    plan_tiles = PlanTiles(
+        pages=pages,
+        block_indices=at["block_indices"],
+        key_start=at["key_start"],
+        visible=at["visible"],
+        spans=at["spans"],
+        steps=at["steps"],
+        stray_count=at["stray_count"],
+        strays=at["strays"],
+        bucket_size=at["bucket_size"],
+        bucket_key=at["bucket_key"],
+        queries=problem.queries,
+        keys=problem.keys,
+        kv_heads=problem.kv_heads,
+        top_k=problem.top_k,
+        block_shift=problem.block_shift,
+        consumer_tokens=problem.consumer_tokens,
+        first_tile=first_tile,
+        head_tiles=schedule.head_tiles,
+        l2_group_tiles=schedule.l2_group_tiles,
+        consumer_quorum=consumer_quorum,
+        tile_quorum=tile_quorum,
+    )
+    plan_buckets = PlanBuckets(
+        bucket_size=at["bucket_size"],
+        bucket_gathered_tile=at["bucket_gathered_tile"],
+        l2_group_gathered_tile=at["l2_group_gathered_tile"],
+        buckets=schedule.buckets,
+        consumer_tokens=problem.consumer_tokens,
+    )
+    plan_rounds = PlanRounds(
+        l2_group_gathered_tile=at["l2_group_gathered_tile"],
+        rounds=at["rounds"],
+        l2_groups=l2_groups,
+        l2_group_tiles=schedule.l2_group_tiles,
+        round_count=schedule.rounds(l2_groups),
+        round_gathered_tiles=schedule.round_gathered_tiles,
+    )
+    plan_slabs = PlanSlabs(
+        stray_count=at["stray_count"],
+        strays=at["strays"],
+        bucket_size=at["bucket_size"],
+        bucket_fill=at["bucket_fill"],
+        bucket_key=at["bucket_key"],
+        bucket_gathered_tile=at["bucket_gathered_tile"],
+        l2_group_gathered_tile=at["l2_group_gathered_tile"],
+        gathered_tiles=at["gathered_tiles"],
+        gathered_tile_queries=at["gathered_tile_queries"],
+        tokens=tiles * problem.tile_tokens,
+        queries=problem.queries,
+        kv_heads=problem.kv_heads,
+        group=problem.group,
+        top_k=problem.top_k,
+        consumer_tokens=problem.consumer_tokens,
+        first_tile=first_tile,
+        head_tiles=schedule.head_tiles,
+        l2_group_tiles=schedule.l2_group_tiles,
+    )
+    program.launch(target.kernel("plan_tiles"), tiles, plan_tiles)
+    if schedule.has_strays:
+        program.launch(target.kernel("plan_buckets"), l2_groups, plan_buckets)
+    program.launch(target.kernel("plan_rounds"), 1, plan_rounds)
+    if schedule.has_strays:
+        entries = plan_slabs.tokens * problem.top_k
+        program.launch_threads(target.kernel("plan_slabs"), entries, plan_slabs)
