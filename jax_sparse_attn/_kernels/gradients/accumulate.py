@@ -80,7 +80,7 @@ def flush_keys(
     for i in range_constexpr(len(sums)):
         add_rows(*sums[i], rows, 2 * cute.size(sums[i][1]), 0, how)
     if plan.deterministic != 0:
-        ptx.asm("fence.acq_rel.gpu;")
+        cute.arch.fence_acq_rel_gpu()
         cute.arch.sync_warp()
         if cute.arch.lane_idx() == 0:
             ptx.asm("red.release.gpu.global.add.s32 [$0], 1;", flushes)

@@ -77,7 +77,7 @@ def arrive_as_warp(barrier: cute.Pointer, arrivals: int = 1, condition: Any = Tr
 
 def arrive_after_copies(barrier: cute.Pointer) -> None:
     """One arrival from each thread, once the cp.async copies that it has started are complete."""
-    ptx.asm("cp.async.mbarrier.arrive.noinc.shared.b64 [$0];", barrier.toint())
+    cute.arch.cp_async_mbarrier_arrive_noinc(barrier)
 
 
 def expect_bytes(barrier: cute.Pointer, count: Any) -> None:

@@ -165,7 +165,7 @@ def store_shared(address: Int32, words: Sequence[Any]) -> None:
 
 def fence_async_proxy() -> None:
     """Let TMA and the tensor cores see what threads have written to shared memory."""
-    asm("fence.proxy.async.shared::cta;")
+    cute.arch.fence_view_async_shared()
 
 
 def copy_async_if(

@@ -8,7 +8,7 @@ only its own quarter of the 128 lanes, which is two warp tiles.
 from collections.abc import Sequence
 from typing import Any
 
-from cutlass import Constexpr, Float32, Int32, cute
+from cutlass import AddressSpace, Constexpr, Float32, Int32, cute
 
 from . import fragments, ptx
 from .pipeline import Pipeline
@@ -47,7 +47,7 @@ def allocate(word: cute.Tensor, warp: Int32, owner: Constexpr) -> Int32:
 
 
 def free(address: Int32) -> None:
-    ptx.asm(f"tcgen05.dealloc.cta_group::1.sync.aligned.b32 $0, {COLUMNS};", address)
+    cute.arch.dealloc_tmem(cute.make_ptr(Float32, address, AddressSpace.tmem), COLUMNS)
 
 
 def commit(barrier: cute.Pointer) -> None:
@@ -83,7 +83,7 @@ def load(addresses: Sequence[Int32], columns: int) -> list[cute.Tensor]:
     shape = f"16x256b.x{columns // 8}"
     text = f"tcgen05.ld.sync.aligned.{shape}.b32 {ptx.operands(0, count)}, [${count}];"
     loaded = [ptx.asm(text, address, outputs=[Float32] * count) for address in addresses]
-    ptx.asm("tcgen05.wait::ld.sync.aligned;")
+    cute.arch.fence_view_async_tmem_load()
     for values in loaded:
         warp_tiles.append(fragments.accumulator(columns))
         for i, value in enumerate(values):
@@ -103,7 +103,7 @@ def store_weights(address: Int32, scores: cute.Tensor, dtype: Any) -> None:
 
 
 def await_stores() -> None:
-    ptx.asm("tcgen05.wait::st.sync.aligned;")
+    cute.arch.fence_view_async_tmem_store()
 
 
 def rescale(address: Int32, columns: int, factors: Sequence[Float32]) -> None:
