@@ -1,7 +1,7 @@
 """The public block-sparse attention function."""
 
 import functools
-from typing import Any, Literal, overload
+from typing import Any, Literal, TypedDict, Unpack, overload
 
 import jax
 from jax.typing import ArrayLike
@@ -19,16 +19,18 @@ from .scale import check_scale, split_scale
 from .sequences import Layout, check_layout, key_ranges
 
 
-@overload
-def block_sparse_attention(
-    query: ArrayLike,
-    key: ArrayLike | Quantized,
-    value: ArrayLike | Quantized,
-    block_indices: ArrayLike,
-    *,
-    return_residual: Literal[True],
-    **options: Any,
-) -> tuple[jax.Array, jax.Array]: ...
+class _Options(TypedDict, total=False):
+    block_size: int
+    scale: ArrayLike | None
+    is_causal: bool
+    query_seq_lengths: ArrayLike | None
+    key_value_seq_lengths: ArrayLike | None
+    query_positions: ArrayLike | None
+    packing: Packing | None
+    page_table: ArrayLike | None
+    sinks: ArrayLike | None
+    implementation: Implementation | None
+    config: Config | None
 
 
 @overload
@@ -39,11 +41,35 @@ def block_sparse_attention(
     block_indices: ArrayLike,
     *,
     return_residual: Literal[False] = False,
-    **options: Any,
+    **options: Unpack[_Options],
 ) -> jax.Array: ...
 
 
-@hiding_inner_infs  # type: ignore[misc]
+@overload
+def block_sparse_attention(
+    query: ArrayLike,
+    key: ArrayLike | Quantized,
+    value: ArrayLike | Quantized,
+    block_indices: ArrayLike,
+    *,
+    return_residual: Literal[True],
+    **options: Unpack[_Options],
+) -> tuple[jax.Array, jax.Array]: ...
+
+
+@overload
+def block_sparse_attention(
+    query: ArrayLike,
+    key: ArrayLike | Quantized,
+    value: ArrayLike | Quantized,
+    block_indices: ArrayLike,
+    *,
+    return_residual: bool,
+    **options: Unpack[_Options],
+) -> jax.Array | tuple[jax.Array, jax.Array]: ...
+
+
+@hiding_inner_infs
 def block_sparse_attention(
     query: ArrayLike,
     key: ArrayLike | Quantized,

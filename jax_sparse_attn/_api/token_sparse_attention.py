@@ -1,7 +1,7 @@
 """The public token-sparse attention function."""
 
 import functools
-from typing import Any
+from typing import Any, Literal, TypedDict, Unpack, overload
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,75 @@ from .._base.debugging import hiding_inner_infs
 from .._base.promotion import default_promotion
 from .._primitives.token_sparse import TOKEN_SPARSE_ATTENTION
 from .scale import check_scale, split_scale
+
+
+class _Options(TypedDict, total=False):
+    value_dim: int
+    scale: ArrayLike | None
+    top_k_lengths: ArrayLike | None
+    sinks: ArrayLike | None
+    implementation: Implementation | None
+    config: Config | None
+
+
+@overload
+def token_sparse_attention(
+    query: ArrayLike,
+    key_value: ArrayLike,
+    token_indices: ArrayLike,
+    *,
+    return_residual: Literal[False] = False,
+    return_max_logits: Literal[False] = False,
+    **options: Unpack[_Options],
+) -> jax.Array: ...
+
+
+@overload
+def token_sparse_attention(
+    query: ArrayLike,
+    key_value: ArrayLike,
+    token_indices: ArrayLike,
+    *,
+    return_residual: Literal[True],
+    return_max_logits: Literal[False] = False,
+    **options: Unpack[_Options],
+) -> tuple[jax.Array, jax.Array]: ...
+
+
+@overload
+def token_sparse_attention(
+    query: ArrayLike,
+    key_value: ArrayLike,
+    token_indices: ArrayLike,
+    *,
+    return_residual: Literal[False] = False,
+    return_max_logits: Literal[True],
+    **options: Unpack[_Options],
+) -> tuple[jax.Array, jax.Array]: ...
+
+
+@overload
+def token_sparse_attention(
+    query: ArrayLike,
+    key_value: ArrayLike,
+    token_indices: ArrayLike,
+    *,
+    return_residual: Literal[True],
+    return_max_logits: Literal[True],
+    **options: Unpack[_Options],
+) -> tuple[jax.Array, jax.Array, jax.Array]: ...
+
+
+@overload
+def token_sparse_attention(
+    query: ArrayLike,
+    key_value: ArrayLike,
+    token_indices: ArrayLike,
+    *,
+    return_residual: bool = False,
+    return_max_logits: bool = False,
+    **options: Unpack[_Options],
+) -> jax.Array | tuple[jax.Array, ...]: ...
 
 
 @hiding_inner_infs
@@ -30,7 +99,7 @@ def token_sparse_attention(
     return_max_logits: bool = False,
     implementation: Implementation | None = None,
     config: Config | None = None,
-) -> Any:
+) -> jax.Array | tuple[jax.Array, ...]:
     """Attend from each query to the tokens in its list. The list is the only mask.
 
     Arguments that are not described here are as for `block_sparse_attention`.
