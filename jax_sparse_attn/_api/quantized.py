@@ -47,6 +47,28 @@ class Quantized:
         return (*self.data.shape[:-1], self.data.shape[-1] * FORMATS[self.format].packed_channels)
 
     @property
+    def ndim(self) -> int:
+        return self.data.ndim
+
+    @property
+    def dtype(self) -> np.dtype:
+        """That of one code: float8_e4m3fn or float4_e2m1fn."""
+        return np.dtype(FORMATS[self.format].code_dtype)
+
+    def __getitem__(self, index: Any) -> "Quantized":
+        """As for an array, except that H must stay whole and last."""
+        items = index if isinstance(index, tuple) else (index,)
+        axes = sum(item is not None and item is not ... for item in items)
+        if axes < self.ndim and not any(item is ... for item in items[:-1]):
+            items += (slice(None),)
+        elif not (isinstance(items[-1], slice) and items[-1] == slice(None)):
+            raise IndexError("an index of a Quantized must leave H whole and last; dequantize it")
+        data, scales = jax.tree.map(lambda x: x[items], (self.data, self.block_scales))
+        return Quantized(data, scales, self.tensor_scale)
+
+    __iter__ = None  # or Python would iterate by index, and JAX clamps those without end
+
+    @property
     def at(self) -> "_Indexer":
         """`cache.at[index].set(x)` quantizes `x` with the cache's tensor scale and stores it.
 

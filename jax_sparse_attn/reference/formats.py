@@ -20,6 +20,7 @@ class Format:
 
     name: str
     data_dtype: DTypeLike
+    code_dtype: DTypeLike = FP8
     packed_channels = 1  # in one element of the data
     scaled_channels = 0  # that share an e4m3 block scale, if there are such
     largest: tuple[float, ...]  # the factors of the largest value
@@ -45,6 +46,7 @@ class Fp8(Format):
 class Nvfp4(Format):
     name, data_dtype, largest = "nvfp4", jnp.uint8, (448.0, 6.0)
     packed_channels, scaled_channels = 2, 16
+    code_dtype = jnp.float4_e2m1fn
     _SIZES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
     def encode(self, values: jax.Array) -> Leaves:

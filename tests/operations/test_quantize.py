@@ -126,3 +126,25 @@ def test_rows_without_a_page_can_be_skipped(format):
 def test_bad_arguments(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+@pytest.mark.parametrize(
+    ("format", "dtype"), [("fp8", "float8_e4m3fn"), ("nvfp4", "float4_e2m1fn")]
+)
+def test_it_is_indexed_like_the_array_that_it_stands_for(format, dtype):
+    cache, at = jsa.quantize(np.random.default_rng(0).normal(size=(3, 4, 5, 32)), format), np.s_
+    assert (cache.ndim, cache.dtype.name) == (4, dtype)
+    whole, rows = np.asarray(cache.dequantize()), np.array([2, 0])
+    for index in (
+        *(1, (), ..., None, rows, at[:, 1:3], at[-1, ...], at[..., 2, :], at[0, 1, 2]),
+        *(at[0, 1, 2, :], at[0, 1, 2, ...], at[rows, :, rows], at[:, None], whole[..., 0, 0] > 0),
+    ):
+        assert cache[index].shape == whole[index].shape
+        np.testing.assert_array_equal(cache[index].dequantize(), whole[index])
+    traced = jax.jit(lambda cache, i: cache[i].dequantize())(cache, 2)
+    np.testing.assert_array_equal(traced, whole[2])
+    for index in (at[..., 3], at[..., :16], at[0, 1, 2, 3], at[..., None], at[:, :, :, ::-1]):
+        with pytest.raises(IndexError, match="H whole"):
+            cache[index]
+    with pytest.raises(TypeError, match="not iterable"):
+        iter(cache)
