@@ -125,7 +125,7 @@ def test_exports_for_two_platforms_round_trip(operation):
     assert_alike(jax.jit(exported.call)(arrays), on_one_device(operation))
 
 
-@every_operation(having=["sinks", "query"])
+@every_operation(differentiable=True)
 def test_a_named_residual_spares_every_second_forward(operation):
     arrays, config = operation.arrays(), jsa.Config(arch="sm_90", residual_name="saved")
     floats = {name: arrays[name] for name in operation.floats}
@@ -134,11 +134,11 @@ def test_a_named_residual_spares_every_second_forward(operation):
         return jnp.sin(operation(arrays | floats, implementation="cuda", config=config)[0]).sum()
 
     policy = jax.checkpoint_policies.save_only_these_names("saved")
-    saving, plain = (
+    recomputing, saving, plain = (
         cuda_text(jax.value_and_grad(function), floats).count("custom_call @jax_sparse_attn")
-        for function in (jax.checkpoint(total, policy=policy), total)
+        for function in (jax.checkpoint(total), jax.checkpoint(total, policy=policy), total)
     )
-    assert saving == plain > 0
+    assert recomputing > saving == plain > 0
 
 
 def emptied(arrays, what):

@@ -76,6 +76,7 @@ def test_failures_say_what_to_do(run, name, settings, advice):
         ([1, 0, 0], "a grid is 0"),
         (LAUNCH[:-1], "it ends before a stride"),
         ([*LAUNCH[:6], 3, 0, 0], "a parameter of 4 bytes here"),
+        ([*LAUNCH[:8], 2, 7], "a null tensor map is 7"),
         ([*LAUNCH[:11], 6], "rank is 6"),
         ([*LAUNCH[:10], -16, *LAUNCH[11:]], "an offset is -16"),
         ([*LAUNCH[:10], 80, *LAUNCH[11:]], "a tensor map reaches past its buffer"),

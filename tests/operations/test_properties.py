@@ -3,6 +3,8 @@
 Compiling costs more than running, so each drawn shape runs several times with other contents.
 """
 
+import itertools
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -128,13 +130,16 @@ def plans():
     ("backend", "check", "shard", "shapes", "repeats"), list(plans()), indirect=["backend"]
 )
 def test_drawn_cases(backend, check, shard, shapes, repeats):
+    turns = itertools.count()
+
     @seed(shard)
     @settings(
-        max_examples=shapes, deadline=None, database=None, phases=[Phase.generate],
+        max_examples=shapes + 1, deadline=None, database=None, phases=[Phase.generate],
         suppress_health_check=list(HealthCheck),
     )  # fmt: skip
     @given(st.data())
     def run(data):
-        check(backend, data, repeats)
+        if next(turns):  # the first is always the minimal example, whatever the seed
+            check(backend, data, repeats)
 
     run()

@@ -209,7 +209,8 @@ OPERATIONS = [
 ]
 
 
-def every_operation(having=AXES, but=None):
+def every_operation(having=AXES, but=None, differentiable=False):
     """Parametrize a test over the operations that take any of these arrays."""
     chosen = [x for x in OPERATIONS if x.name != but and set(x.arrays()) & set(having)]
+    chosen = [x for x in chosen if x.floats or not differentiable]
     return pytest.mark.parametrize("operation", chosen, ids=lambda operation: operation.name)
