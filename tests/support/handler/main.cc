@@ -32,7 +32,8 @@ void LoadSideBySide() {
   }
   std::cout << "others went on" << std::endl;
   release.set_value();
-  std::cout << "held load gave " << (size_t)held.get().function << std::endl;
+  const LoadedKernel loaded = held.get();  // that thread prints too
+  std::cout << "held load gave " << (size_t)loaded.function << std::endl;
 }
 
 int main(int argc, char**) {
