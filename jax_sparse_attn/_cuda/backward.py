@@ -8,7 +8,7 @@ from .._kernels.backward.params import AttendBackward
 from .cache import Cache
 from .calls import LOG2_E, Arrays, float_sinks, present, sinks_gradient
 from .gradients import pairs
-from .gradients.cotangents import scale_for_attention
+from .gradients.cotangents import boosts_for_attention
 from .gradients.pair_schedule import PairCosts, make_pair_schedule
 from .gradients.rows import RowKernels, Rows
 from .problem import describe
@@ -46,12 +46,15 @@ def gradients(
     results = {f"d_{n}": jax.ShapeDtypeStruct(shape, query.dtype) for n, shape in shapes.items()}
     results |= {name: scratch(key_rows.sum_bytes) for name in ("key_sums", "value_sums")}
     names = ("query", "block_indices", "output", "lse", "d_output", "d_lse")
-    arrays = scale_for_attention(arrays, arrays["value"])
-    operands = present(arrays, *names, "scale_factor", "row_factors") | cache.operands()
+    arrays = arrays | boosts_for_attention(arrays, arrays["value"])
+    operands = present(arrays, *names, "scale_factor", "boosts", "row_factors") | cache.operands()
     operands["sinks"] = float_sinks(arrays, problem.batch, query.shape[2])
     program = Program(operands, results)
     at, row_kernels = program.places, RowKernels(program, target, query.dtype.name)
-    factor, entries = at.get("scale_factor"), problem.top_k * schedule.deterministic
+    factors, entries = (
+        (at.get("scale_factor"), at.get("row_factors")),
+        problem.top_k * schedule.deterministic,
+    )
 
     program.zero(at["key_sums"], key_rows.sum_bytes)
     program.zero(at["value_sums"], key_rows.sum_bytes)
@@ -68,11 +71,13 @@ def gradients(
             value_sums=at["value_sums"],
             has_sinks="sinks" in arrays,
             scale_log2=scale * LOG2_E,
-            scale_factor=factor,
+            scale_factor=at.get("scale_factor"),
+            boosts=at.get("boosts"),
+            batch_key_slots=problem.kv_heads * problem.keys,
         )
         program.launch(attend, plan.l2_group_count * plan.l2_group_work_items, params)
-        row_kernels.round(rows, at["query_sums"], at["d_query"], scale, factor, entries)
-    row_kernels.round(key_rows, at["key_sums"], at["d_key"], scale, factor)
+        row_kernels.round(rows, at["query_sums"], at["d_query"], scale, *factors, entries)
+    row_kernels.round(key_rows, at["key_sums"], at["d_key"], scale, *factors)
     row_kernels.round(key_rows, at["value_sums"], at["d_value"])
     outputs = program.call()
     return others | {name: outputs[f"d_{name}"] for name in shapes}

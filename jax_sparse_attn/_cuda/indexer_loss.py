@@ -130,10 +130,10 @@ def gradients(arrays: Arrays, config: Config, **options: Any) -> Arrays:
         key_sums=scratch(key_rows.sum_bytes),
     )
     at, row_kernels = program.places, RowKernels(program, call.target, query.dtype.name)
-    factor = at.get("index_scale_factor")
+    factors = at.get("index_scale_factor"), at.get("row_factors")
     program.zero(at["key_sums"], key_rows.sum_bytes)
     for rows in call.launch_chunks(program):
-        row_kernels.round(rows, at["query_sums"], at["d_index_query"], scale, factor)
-    row_kernels.round(key_rows, at["key_sums"], at["d_index_key"], scale, factor)
+        row_kernels.round(rows, at["query_sums"], at["d_index_query"], scale, *factors)
+    row_kernels.round(key_rows, at["key_sums"], at["d_index_key"], scale, *factors)
     results = program.call()
     return {name: results[f"d_{name}"] for name in ("index_query", "index_key")}

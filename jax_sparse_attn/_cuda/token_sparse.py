@@ -31,7 +31,7 @@ from .calls import (
     sinks_gradient,
 )
 from .combine import combine
-from .gradients.cotangents import scale_for_attention
+from .gradients.cotangents import boosted, boosts_for_attention
 from .gradients.rows import RowKernels, Rows
 from .runtime.program import Place, Program
 from .runtime.target import Unsupported, find_target
@@ -197,7 +197,8 @@ def gradients(arrays: Arrays, config: Config, *, value_dim: int, scale: float) -
     if splits > 1:
         arrays = arrays | {"token_indices": _sorted_lists(arrays)}
     gain = abs(scale) * arrays.get("scale_factor", 1.0)
-    arrays = scale_for_attention(arrays, arrays["key_value"], gain)
+    boosts = boosts_for_attention(arrays, arrays["key_value"], gain)
+    arrays = boosted(arrays, boosts, "d_output", "d_lse")  # dKV adds P @ dO to the boosted dS @ Q
     program = Program(_operands(arrays, "output", "lse", "d_output", "d_lse"), results)
     program.add_workspace(offsets)
     at, row_kernels = program.places, RowKernels(program, target, dtype)
@@ -219,6 +220,6 @@ def gradients(arrays: Arrays, config: Config, *, value_dim: int, scale: float) -
         program.launch(queries, count * head_groups, chunk)
         split = chunk._replace(splits=splits, split_entries=entries)
         program.launch(keys, count * splits * slices, split)
-    row_kernels.round(key_rows, at["key_sums"], at["d_key_value"])
+    row_kernels.round(key_rows, at["key_sums"], at["d_key_value"], row_factors=params.row_factors)
     outputs = program.call()
     return others | {name: outputs[f"d_{name}"] for name in shapes}

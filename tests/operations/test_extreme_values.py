@@ -171,10 +171,13 @@ def test_the_mean_of_the_loss_in_float16(backend, monkeypatch, dense, factor):
 
 
 @every_native
-@pytest.mark.parametrize("through", ["output", "lse"])
-def test_small_cotangents_of_attention_in_float16(backend, through):
+@pytest.mark.parametrize(
+    ("through", "sinks"), [("output", False), ("output", True), ("lse", False)]
+)
+def test_small_cotangents_of_attention_in_float16(backend, through, sinks):
     """Only the second batch row's are small, and rows without keys have NaN."""
-    case = make_case(batch=2, queries=300, group=16, kv_heads=1, dtype=jnp.float16)
+    options = {"sinks": np.linspace(0, 6, 32, dtype=np.float32)} if sinks else {}
+    case = make_case(batch=2, queries=300, group=16, kv_heads=2, dtype=jnp.float16, **options)
     d_output, d_lse = gradient_oracle.make_cotangents(case)
     large = np.round(4 * d_output) * (through == "output"), np.abs(d_lse) * (through == "lse")
     small = [x.copy() for x in large]

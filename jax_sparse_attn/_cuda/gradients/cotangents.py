@@ -1,7 +1,7 @@
 """Scale small cotangents, so that the gradients of scores do not vanish when rounded to float16.
 
-A batch row's factor is a power of two, so scaling is exact. The kernels undo it in float32, with
-the "row_factors" that these functions add to the arrays.
+Each batch row has a *boost*, which is a power of two and so exact. The kernels undo it in float32,
+with its inverse in "row_factors".
 """
 
 import jax
@@ -20,26 +20,34 @@ def _largest(array: jax.Array, counts: jax.Array | bool = True) -> jax.Array:
     return sizes.max(range(1, array.ndim)).astype(jnp.float32)
 
 
-def _scaled(arrays: Arrays, names: tuple[str, ...], most: jax.Array, least: float) -> Arrays:
+def _boosts(most: jax.Array, least: float) -> Arrays:
     exponent = lax.bitcast_convert_type(most.clip(least, 2.0**60), jnp.int32) & 0x7F800000
-    factors = lax.bitcast_convert_type(exponent, jnp.float32)
-    inverses = lax.bitcast_convert_type((254 << 23) - exponent, jnp.float32)
-
-    def times(array: jax.Array) -> jax.Array:
-        return (array * jnp.expand_dims(factors, range(1, array.ndim))).astype(array.dtype)
-
-    return arrays | {name: times(arrays[name]) for name in names} | {"row_factors": inverses}
+    bits = {"boosts": exponent, "row_factors": (254 << 23) - exponent}
+    return {name: lax.bitcast_convert_type(x, jnp.float32) for name, x in bits.items()}
 
 
-def scale_for_attention(arrays: Arrays, values: jax.Array, gain: jax.Array | float = 1.0) -> Arrays:
+def boosted(arrays: Arrays, boosts: Arrays, *names: str) -> Arrays:
+    """For kernels that do not apply boosts themselves: the arrays, with these ones multiplied."""
+    if not boosts:
+        return arrays
+
+    def times(x: jax.Array) -> jax.Array:
+        return (x * jnp.expand_dims(boosts["boosts"], range(1, x.ndim))).astype(x.dtype)
+
+    return arrays | {n: times(arrays[n]) for n in names} | {"row_factors": boosts["row_factors"]}
+
+
+def boosts_for_attention(
+    arrays: Arrays, values: jax.Array, gain: jax.Array | float = 1.0
+) -> Arrays:
     """Up to a size of about 1, where the values leave room. `gain` multiplies scores' gradients."""
     if values.dtype != jnp.float16:
-        return arrays
+        return {}
     live, d_output = arrays["lse"] > -jnp.inf, arrays["d_output"]
     largest = jnp.maximum(_largest(d_output, live[..., None]), _largest(arrays["d_lse"], live))
     growth = (2 * d_output.shape[-1] * _largest(values).max() + 1) * jnp.maximum(gain, 1)
     room = jnp.minimum(4, _FLOAT16_MAX / growth)
-    return _scaled(arrays, ("d_output", "d_lse"), room / largest, least=1)
+    return _boosts(room / largest, least=1)
 
 
 def scale_for_loss(arrays: Arrays) -> Arrays:
@@ -47,4 +55,4 @@ def scale_for_loss(arrays: Arrays) -> Arrays:
     if arrays["query"].dtype != jnp.float16:
         return arrays
     largest = _largest(arrays["d_loss"], arrays["student_lse"] > -jnp.inf)
-    return _scaled(arrays, ("d_loss",), 2.0**12 / largest, least=2.0**-60)
+    return boosted(arrays, _boosts(2.0**12 / largest, least=2.0**-60), "d_loss")

@@ -41,6 +41,7 @@ class RowKernels:
             at["d_lse"],
             at["sinks"],
             at["statistics"],
+            at.get("boosts"),
             *rows,
         )
         kernel = self._target.kernel("prepare_rows", dtype=self._dtype)
@@ -53,6 +54,7 @@ class RowKernels:
         gradient: Place,
         scale: float = 1.0,
         scale_factor: Place | None = None,
+        row_factors: Place | None = None,
         entries: int = 0,
     ) -> None:
         """Turn sums into a gradient. With `entries`, each of a slot's has sums of its own."""
@@ -66,7 +68,7 @@ class RowKernels:
             deterministic=entries > 0,
             scale=scale,
             scale_factor=scale_factor,
-            row_factors=at.get("row_factors"),
+            row_factors=row_factors,
         )
         kernel = self._target.kernel("round_gradients", dtype=self._dtype)
         self._program.launch_threads(kernel, rows.slots * rows.group * rows.head_dim // 16, params)

@@ -6,7 +6,7 @@ tile's rows arrive.
 """
 
 import cutlass
-from cutlass import Int32, cute, range_constexpr
+from cutlass import Float32, Int32, cute, range_constexpr
 
 from ..cache import block_copies
 from ..cache.pages import Chunk
@@ -75,12 +75,13 @@ class Kernel(ptx.Static):
             work_items.move_to_row(p.plan, work_items.read_pair(p.plan, work_item, row), row),
         )
         d_key, d_value = [fragments.zeros(self.head_dim) for _ in range(2)]
+        boost = score_gradients.load_boost(p, work_item, self.dtype)
         for _ in cutlass.range(0, work_item.pairs * p.plan.group, ROWS, unroll=1):
             row += ROWS
             pair = work_items.read_pair(p.plan, work_item, row)
             cute.arch.cp_async_wait_group(0)
             cute.arch.sync_threads()
-            self.add_d_keys(p, base, warp, d_key, d_value)
+            self.add_d_keys(p, base, warp, d_key, d_value, boost)
             targets = Columns(base + self.columns_at, ROWS).sum_rows((warp & 1) * 16)
             cute.arch.sync_threads()
             self.gather(p, base, warp, work_items.move_to_row(p.plan, pair, row))
@@ -100,7 +101,13 @@ class Kernel(ptx.Static):
             gather.gather_warp_tile(array, row.query, self.head_dim, warp_tile)
 
     def add_d_keys(
-        self, p: AttendBackward, base: Int32, warp: Int32, d_key: cute.Tensor, d_value: cute.Tensor
+        self,
+        p: AttendBackward,
+        base: Int32,
+        warp: Int32,
+        d_key: cute.Tensor,
+        d_value: cute.Tensor,
+        boost: Float32 | float,
     ) -> None:
         key, value, query, d_output, stored = (self.tile(base, i) for i in range(5))
         scores, d_weights = fragments.accumulator(ROWS), fragments.accumulator(ROWS)
@@ -110,7 +117,7 @@ class Kernel(ptx.Static):
         weights = fragments.round_weights(scores, self.dtype)
         mma.tile_times_transposed(d_weights, value.at(16 * warp), d_output, self.head_dim)
         weights, d_scores = score_gradients.product_operands(
-            p, weights, d_weights, columns, self.dtype
+            p, weights, d_weights, columns, self.dtype, boost
         )
         stored.at(16 * warp).store(d_scores)
         mma.add_product(d_value, weights, d_output)

@@ -19,7 +19,7 @@ flush.
 from typing import NamedTuple
 
 import cutlass
-from cutlass import Int32, Int64, const_expr, cute
+from cutlass import Float32, Int32, Int64, const_expr, cute
 from cutlass.memory import SmemAllocator
 
 from ..cache.block_loads import load_block
@@ -117,14 +117,19 @@ class Kernel(SwizzledTiles):
         gathered_tiles = self.await_work_item(p, shared, number)
         while gathered_tiles > 0:
             d_key, d_value = [fragments.zeros(self.head_dim) for _ in range(2)]
+            boost = self.load_boost(p, shared, number)
             for _ in cutlass.range(gathered_tiles, unroll=1):
-                self.consumer_gathered_tile(p, shared, warp, turn, d_key, d_value)
+                self.consumer_gathered_tile(p, shared, warp, turn, d_key, d_value, boost)
                 turn += 1
             work_item = work_items.read_work_item(self.work_item(shared, number))
             sums = [(p.key_sums, d_key), (p.value_sums, d_value)]
             accumulate.flush_keys(p.plan, work_item, 16 * warp, sums, 4 * self.consumers, "vectors")
             number += 1
             gathered_tiles = self.await_work_item(p, shared, number)
+
+    def load_boost(self, p: AttendBackward, shared: Shared, number: Int32) -> Float32 | float:
+        work_item = work_items.read_work_item(self.work_item(shared, number))
+        return score_gradients.load_boost(p, work_item, self.dtype)
 
     def await_work_item(self, p: AttendBackward, shared: Shared, number: Int32) -> Int32:
         """Wait for a work item and its block, and return its number of gathered tiles."""
@@ -139,6 +144,7 @@ class Kernel(SwizzledTiles):
         turn: Int32,
         d_key: cute.Tensor,
         d_value: cute.Tensor,
+        boost: Float32 | float,
     ) -> None:
         mine = shared.base + (warp >> 2) * 64 * 128
         key, value = (
@@ -161,7 +167,7 @@ class Kernel(SwizzledTiles):
         wgmma.start(d_weights, value, d_output)
         wgmma.wait()
         weights, d_scores = score_gradients.product_operands(
-            p, weights, d_weights, columns, self.dtype
+            p, weights, d_weights, columns, self.dtype, boost
         )
 
         shared.score_pipeline.wait_empty(turn)

@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from itertools import repeat
 from typing import Any, NamedTuple
 
-from cutlass import Boolean, Constexpr, Float32, Int32, Int64, cute, range_constexpr
+from cutlass import Boolean, Constexpr, Float16, Float32, Int32, Int64, cute, range_constexpr
 
 from ..attention import softmax
 from ..gradients.params import STATISTICS_BYTES
-from ..gradients.work_items import Row
+from ..gradients.work_items import Row, WorkItem
 from ..hardware import ptx
 from ..hardware.fragments import HALVES
 from .params import AttendBackward
@@ -96,14 +96,29 @@ def recompute_weights(
         scores[i] = ptx.exp2(scores[i])
 
 
+def load_boost(p: AttendBackward, work_item: WorkItem, dtype: Any) -> Float32 | float:
+    """It keeps small gradients of scores from vanishing in float16. The deltas include it."""
+    if dtype is not Float16:
+        return 1.0
+    batch = ptx.divide(work_item.first_key_slot, p.batch_key_slots)[0]
+    return ptx.times_factor(Float32(1), p.boosts + 4 * Int64(batch))
+
+
 def _operands(
-    weights: list[Int32], d_weights: cute.Tensor, address: Int32, dtype: Any, has_sinks: bool
+    weights: list[Int32],
+    d_weights: cute.Tensor,
+    address: Int32,
+    dtype: Any,
+    boost: Float32 | float,
+    has_sinks: bool,
 ) -> tuple[list[Int32], list[Int32]]:
     columns, shared, d_scores = Columns(address, 2 * cute.size(d_weights)), [], []
     deltas, shares = columns.each(_DELTA), columns.each(_SHARE) if has_sinks else repeat(1.0)
     for i, word in enumerate(weights):
         pair = [(w, next(shares), next(deltas)) for w in ptx.unpack(dtype, [word])]
-        products = [w * (s * d_weights[2 * i + j] - delta) for j, (w, s, delta) in enumerate(pair)]
+        products = [
+            w * (s * boost * d_weights[2 * i + j] - delta) for j, (w, s, delta) in enumerate(pair)
+        ]
         d_scores += ptx.pack(dtype, products)
         shared += ptx.pack(dtype, [w * s for w, s, _ in pair]) if has_sinks else [word]
     return shared, d_scores
@@ -116,11 +131,12 @@ def product_operands(
     d_weights: cute.Tensor,
     address: Int32,
     dtype: Constexpr,
+    boost: Float32 | float,
 ) -> tuple[list[Int32], list[Int32]]:
     """The left operands of dV and of dK, given the rounded weights and dO @ V.T."""
     d_scores = list(weights)
     if p.has_sinks != 0:
-        weights, d_scores = _operands(weights, d_weights, address, dtype, True)
+        weights, d_scores = _operands(weights, d_weights, address, dtype, boost, True)
     else:
-        weights, d_scores = _operands(weights, d_weights, address, dtype, False)
+        weights, d_scores = _operands(weights, d_weights, address, dtype, boost, False)
     return weights, d_scores

@@ -118,6 +118,7 @@ class PrepareRows(NamedTuple):
     d_lse: Address
     sinks: Address  # float32 [B, N]
     statistics: Address  # [slot, G]
+    boosts: Address  # float32 [B], or null: they multiply the deltas
     first_slot: Int
     slots: Int
     queries: Int

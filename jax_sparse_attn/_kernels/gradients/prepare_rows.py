@@ -34,7 +34,8 @@ class Kernel(PerThread):
             lse, d_lse = [ptx.load(array + 4 * source, Float32) for array in (p.lse, p.d_lse)]
             sink = ptx.load(p.sinks + 4 * Int64(where.head_row * p.group + head), Float32)
             share = 1.0 / (1.0 + ptx.exp2((sink - lse) * ptx.LOG2_E))
-            statistics = [-lse * ptx.LOG2_E, share * delta - d_lse, share]
+            boost = ptx.load_factor(p.boosts, ptx.divide(where.head_row, p.kv_heads)[0])
+            statistics = [-lse * ptx.LOG2_E, (share * delta - d_lse) * boost, share]
             for i in range_constexpr(3):
                 address = p.statistics + STATISTICS_BYTES * Int64(row) + 4 * i
                 ptx.store_if(True, address, [statistics[i]])
