@@ -102,6 +102,7 @@ class Kernel(TokenKernel):
         turn, number, (first, end, stride) = Int32(0), Int32(0), producer.work_item_range(p)
         for index in cutlass.range(first, end, stride, unroll=1):
             work_item = producer.locate_work_item(p, index)
+            producer.prefetch_list(p, work_item)
             shared.query_pipeline.wait_empty(number)
             self.copy_heads(p, work_item, p.query, self.head_dim, 0, shared.query, HEADS)
             arrive_after_copies(shared.query_pipeline.full(0))

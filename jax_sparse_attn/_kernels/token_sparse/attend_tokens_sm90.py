@@ -98,6 +98,7 @@ class Kernel(TokenKernel):
             turn, (first, end, stride) = Int32(0), producer.work_item_range(p)
             for index in cutlass.range(first, end, stride, unroll=1):
                 work_item = producer.locate_work_item(p, index)
+                producer.prefetch_list(p, work_item)
                 turn = self.gather_heads(p, shared.feed, turn, work_item, p.query, self.head_dim)
                 turn = self.gather_chunks(p, shared.feed, turn, work_item)
             cute.arch.cp_async_wait_group(0)

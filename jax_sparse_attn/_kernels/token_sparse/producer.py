@@ -7,7 +7,7 @@ item's first chunk is always sent, and the others only if some entry counts.
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import cutlass
 from cutlass import Boolean, Int32, Int64, Uint32, cute, range_constexpr
@@ -65,6 +65,12 @@ def counts(p: Tokens, entry: Int32) -> Boolean:
     return Uint32(entry) < Uint32(p.keys)
 
 
+def prefetch_list(p: Tokens, work_item: WorkItem) -> None:
+    """A chunk is published only once the next one's entries are known, so bring those to L2."""
+    first = work_item.split * p.split_entries + CHUNK * ptx.fresh("laneid")
+    ptx.prefetch_if(first < p.top_k, work_item.entry_address(p, first))
+
+
 @cute.jit
 def skip_ignored(p: Tokens, work_item: WorkItem, first: Int32, end: Int32) -> Int32:
     """The first place in the list from `first` on whose entry counts, or `end`. For a warp."""
@@ -83,7 +89,7 @@ def skip_ignored(p: Tokens, work_item: WorkItem, first: Int32, end: Int32) -> In
     return found
 
 
-def rescaled(p: Tokens) -> Any:
+def rescaled(p: Tokens) -> Tokens:
     """The parameters, with any traced factor in both scales."""
     scale, scale_log2 = (ptx.times_factor(x, p.scale_factor) for x in (p.scale, p.scale_log2))
     return p._replace(scale=scale, scale_log2=scale_log2)
@@ -207,7 +213,9 @@ class TokenKernel(ptx.Static):
             self.copy_tokens(p, source, self.stage(feed, turn))
             arrive_after_copies(feed.pipeline.full(turn))
             counted = cute.arch.vote_ballot_sync(source >= 0)
-            if ~cute.arch.vote_any_sync(counts(p, entry)):
+            if first >= end:
+                first = Int32(-1)
+            elif ~cute.arch.vote_any_sync(counts(p, entry)):
                 first = skip_ignored(p, work_item, first + CHUNK, end)
                 first = ptx.select(first < end, first & -CHUNK, -1)
                 entry = work_item.entry(
