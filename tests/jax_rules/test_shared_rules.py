@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +15,7 @@ import jax_sparse_attn as jsa
 from support.comparisons import assert_alike, stacked
 from support.lowering import cuda_text
 from support.meshes import collectives, make_mesh
-from support.operations import CACHES, axes_of, every_operation, sliced
+from support.operations import CACHES, OPERATIONS, axes_of, every_operation, sliced
 from support.processes import export
 
 pytestmark = pytest.mark.usefixtures("on_cpu")
@@ -90,8 +91,16 @@ def test_meshes_with_auto_and_explicit_axes(operation):
 
 
 @every_operation()
-@pytest.mark.parametrize("shared", [(), CACHES], ids=["own keys", "shared keys"])
-def test_vmap_equals_a_loop(operation, shared):
+def test_vmap_equals_a_loop(operation):
+    check_vmap(operation, shared=())
+
+
+@every_operation(having=CACHES)
+def test_vmap_over_shared_keys_equals_a_loop(operation):
+    check_vmap(operation, shared=CACHES)
+
+
+def check_vmap(operation, shared):
     step, first = operation.step(), operation.arrays(filler=0)
     axes = {name: None if name in shared else 0 for name in first}
     second = operation.arrays(1, filler=0) | {n: x for n, x in first.items() if n in shared}
@@ -151,8 +160,18 @@ def emptied(arrays, what):
     return arrays | jax.tree.map(lambda x: x[none] if x.ndim else x, caches)
 
 
-@every_operation()
-@pytest.mark.parametrize("what", ["b", "t", "lists", "keys"])
+def has_empty_array(arrays):
+    return any(x.size == 0 for x in jax.tree.leaves(arrays))
+
+
+@pytest.mark.parametrize(
+    ("operation", "what"),
+    [
+        pytest.param(operation, what, id=f"{what}-{operation.name}")
+        for operation, what in itertools.product(OPERATIONS, ["b", "t", "lists", "keys"])
+        if has_empty_array(emptied(operation.arrays(), what))
+    ],
+)
 def test_zero_sizes_lower_to_the_shapes_that_were_promised(operation, what):
     arrays = emptied(operation.arrays(), what)
     with jax.set_mesh(make_mesh(AxisType.Explicit)):

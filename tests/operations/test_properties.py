@@ -3,12 +3,10 @@
 Compiling costs more than running, so each drawn shape runs several times with other contents.
 """
 
-import itertools
-
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, Phase, given, seed, settings
+from hypothesis import HealthCheck, Phase, assume, given, seed, settings
 from hypothesis import strategies as st
 
 import jax_sparse_attn as jsa
@@ -23,14 +21,14 @@ PAGES = st.sampled_from([None, 16, 32, 64, 128, 256])
 
 
 @st.composite
-def layouts(draw):
+def layouts(draw, is_causal):
     """A function from a seed to the arguments of `make_case`, always with the same shapes."""
     batch = draw(st.integers(1, 3))
     queries = draw(st.integers(1, 70))
     keys = draw(st.integers(71, 900))
     kind = draw(st.sampled_from(["padded", "positions", "packed"]))
     sequences = draw(st.integers(1, 5))
-    sizes = dict(batch=batch, queries=queries, keys=keys, is_causal=draw(st.booleans()))
+    sizes = dict(batch=batch, queries=queries, keys=keys, is_causal=is_causal)
     sizes |= dict(head_dim=draw(SIZES), block_size=draw(SIZES), dtype=draw(DTYPES))
     sizes |= dict(
         kv_heads=draw(st.integers(1, 2)),
@@ -55,8 +53,8 @@ def layouts(draw):
     return arguments
 
 
-def attention(backend, data, repeats):
-    layout, page_size = data.draw(layouts()), data.draw(PAGES)
+def attention(backend, data, layout, repeats):
+    page_size = data.draw(PAGES)
     format = (
         data.draw(st.sampled_from([None, None, "e4m3"])) if layout(0)["head_dim"] == 128 else None
     )
@@ -66,13 +64,13 @@ def attention(backend, data, repeats):
         )
 
 
-def gradients(backend, data, _):
-    case = make_case(**data.draw(layouts())(0))
+def gradients(backend, data, layout, _):
+    case = make_case(**layout(0))
     gradient_oracle.check_gradients(backend, case, deterministic_backward=data.draw(st.booleans()))
 
 
-def combine(backend, data, repeats):
-    layout, parts = data.draw(layouts()), data.draw(st.integers(1, 4))
+def combine(backend, data, layout, repeats):
+    parts = data.draw(st.integers(1, 4))
     for number in range(repeats):
         case = make_case(**layout(number))
         lists = [np.where(case.indices % parts == i, case.indices, -1) for i in range(parts)]
@@ -85,8 +83,8 @@ def combine(backend, data, repeats):
         np.testing.assert_allclose(output, want[0], atol=1e-4, equal_nan=False)
 
 
-def selection(backend, data, repeats):
-    layout, page_size, top_k = data.draw(layouts()), data.draw(PAGES), data.draw(st.integers(2, 6))
+def selection(backend, data, layout, repeats):
+    page_size, top_k = data.draw(PAGES), data.draw(st.integers(2, 6))
     counts = dict(
         top_k=top_k,
         local_blocks=data.draw(st.integers(0, 1)),
@@ -99,11 +97,11 @@ def selection(backend, data, repeats):
         select_oracle.check_selection(backend, case, **cache, **counts)
 
 
-def loss(backend, data, _):
-    loss_oracle.check_loss(backend, make_case(**data.draw(layouts())(0)), data.draw(SIZES))
+def loss(backend, data, layout, _):
+    loss_oracle.check_loss(backend, make_case(**layout(0)), data.draw(SIZES))
 
 
-def tokens(backend, data, _):
+def tokens(backend, data, *_):
     sizes = dict(queries=(1, 9), keys=(2, 400), heads=(1, 128), top_k=(1, 300), batch=(1, 2))
     sizes = {name: data.draw(st.integers(*bounds)) for name, bounds in sizes.items()}
     sizes |= dict(dtype=data.draw(DTYPES), head_dim=data.draw(st.sampled_from([512, 576])))
@@ -130,16 +128,18 @@ def plans():
     ("backend", "check", "shard", "shapes", "repeats"), list(plans()), indirect=["backend"]
 )
 def test_drawn_cases(backend, check, shard, shapes, repeats):
-    turns = itertools.count()
+    ran = []
 
     @seed(shard)
     @settings(
-        max_examples=shapes + 1, deadline=None, database=None, phases=[Phase.generate],
+        max_examples=shapes, deadline=None, database=None, phases=[Phase.generate],
         suppress_health_check=list(HealthCheck),
     )  # fmt: skip
-    @given(st.data())
-    def run(data):
-        if next(turns):  # the first is always the minimal example, whatever the seed
-            check(backend, data, repeats)
+    @given(st.integers(0, 2**32), st.data())
+    def run(salt, data):
+        assume(salt)  # the first example is always the minimal one, whatever the seed
+        check(backend, data, data.draw(layouts(is_causal=len(ran) % 2 == 0)), repeats)
+        ran.append(salt)
 
     run()
+    assert len(ran) == shapes
