@@ -9,7 +9,7 @@ def register_kernel(
     symbol: str,
     threads: int,
     shared_bytes: int,
-    blocks_per_sm: int,
+    ctas_per_sm: int,
     parameter_bytes: list[int],
     /,
 ) -> None: ...
