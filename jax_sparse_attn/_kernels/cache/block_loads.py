@@ -18,7 +18,7 @@ from ..hardware.swizzle import chunk_offset
 from ..hardware.tma import load_box
 from .pages import Chunk, locate
 from .params import Cache, FlatCache, Pages
-from .reader import SCALES
+from .reader import SCALES, row_hint
 from .tiles import SwizzledTiles
 
 Parts = tuple[Chunk, Int32]  # from `locate_parts`
@@ -43,7 +43,8 @@ def _copy_part(
         for i in range_constexpr(len(tiles) * _panels(head_bytes)):
             name, panel = list(tiles)[i % len(tiles)], i // len(tiles)
             target, array = tiles[name] + 128 * panel * rows + at, getattr(cache, name)
-            ptx.copy_async_if(inside & (byte < head_bytes), target, array + source + 128 * panel)
+            live, address = inside & (byte < head_bytes), array + source + 128 * panel
+            ptx.copy_async_if(live, target, address, 16, row_hint(head_bytes))
     ptx.asm("cp.async.wait_all;")
     ptx.fence_async_proxy()
 

@@ -21,6 +21,11 @@ Place = Callable[[Int32, Int32], Int32]  # where a row's 16-byte vector lies in 
 SCALES = 8  # the vector that holds a row's block scales, past any row's data
 
 
+def row_hint(row_bytes: int) -> str:
+    """For a cp.async. Without it, ptxas may fetch the next head's row as well."""
+    return ".L2::64B" if row_bytes == 64 else ""
+
+
 class Attends(Protocol):
     """A signature with a cache and a softmax."""
 
@@ -69,7 +74,7 @@ class CacheReader(ptx.Static):
         """A warp starts copying a piece's rows as they are. Those past its count become zeros."""
         size, first = self.data_bytes, Int64(piece.first_key) * cache.kv_heads + piece.kv_head
         lane_key, vector = ptx.divide(ptx.fresh("laneid"), size // 16)
-        hint = ".L2::64B" if size == 64 else ""  # or ptxas may fetch the next head's row as well
+        hint = row_hint(size)
         for key in (lane_key + i for i in range(0, PIECE, 512 // size)):
             source = getattr(cache, name) + (first + key * cache.kv_heads) * size + 16 * vector
             ptx.copy_async_if(key < piece.count, place(key, vector), source, 16, hint)
