@@ -85,10 +85,6 @@ class Schedule:
         partials = rows * self.problem.head_dim * self.problem.partial_bytes
         return lay_out(**self._table_bytes(), partials=partials, partial_lse=4 * rows)
 
-    @property
-    def workspace_bytes(self) -> int:
-        return self.offsets()["end"]
-
 
 def _fit(schedule: Schedule, budget: int) -> Schedule | None:
     """Choose the size of a query chunk and the capacity for these L2 groups, if any fit."""

@@ -39,7 +39,7 @@ def test_any_lists_fit(first_seed):
             schedule.chunk_l2_groups,
             schedule.l2_group_gathered_tiles,
         )
-        assert schedule.workspace_bytes <= budget
+        assert schedule.offsets()["end"] <= budget
         assert schedule.head_tiles * problem.tile_tokens >= problem.queries
         assert schedule.offsets()["partials"] < 2**31
         assert l2_groups * most * problem.tiling.rows < 2**31
