@@ -37,9 +37,8 @@ def gradients(
     row_bytes = 4 * problem.head_dim
     pairs.check_key_slots(problem)
     key_rows = Rows.of_keys(problem.batch, problem.keys, problem.kv_heads, problem.head_dim)
-    costs = PairCosts(
-        problem.group * row_bytes, 2 * problem.group * row_bytes, work_item_gathered_tiles=(8, 64)
-    )
+    sum_bytes = problem.group * row_bytes
+    costs = PairCosts(sum_bytes, 2 * sum_bytes, (8, 64), target.family.tiling.rows)
     schedule = make_pair_schedule(
         problem, costs, config.deterministic_backward, config.max_workspace_bytes
     )

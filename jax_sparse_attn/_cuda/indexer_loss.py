@@ -56,9 +56,8 @@ class _Call:
     def _schedule(self) -> PairSchedule:
         teacher, index_dim = self.teacher, self.student.head_dim
         slot_bytes = 2 * teacher.group * teacher.head_dim + 6 * index_dim
-        costs = PairCosts(
-            4 * index_dim * self._backward, slot_bytes, work_item_gathered_tiles=(1, 4)
-        )
+        sum_bytes = 4 * index_dim * self._backward
+        costs = PairCosts(sum_bytes, slot_bytes, (1, 4), self.target.family.tiling.rows)
         return make_pair_schedule(self.student, costs, False, self._config.max_workspace_bytes)
 
     def program(self, **results: jax.ShapeDtypeStruct) -> Program:

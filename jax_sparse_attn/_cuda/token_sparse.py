@@ -31,7 +31,7 @@ from .calls import (
     sinks_gradient,
 )
 from .combine import combine
-from .gradients.cotangents import boosted, boosts_for_attention
+from .gradients.cotangents import boosts_for_attention
 from .gradients.rows import RowKernels, Rows
 from .runtime.program import Place, Program
 from .runtime.target import Unsupported, find_target
@@ -101,7 +101,7 @@ def _params(arrays: Arrays, at: Mapping[str, Place], scale: float) -> Tokens:
 def _operands(arrays: Arrays, *others: str) -> Arrays:
     names = ("query", "key_value", "token_indices", "top_k_lengths", "key_row", *others)
     batch, _, heads, _ = arrays["query"].shape
-    return present(arrays, *names, "scale_factor", "row_factors") | {
+    return present(arrays, *names, "scale_factor", "boosts", "row_factors") | {
         "sinks": float_sinks(arrays, batch, heads)
     }
 
@@ -197,8 +197,7 @@ def gradients(arrays: Arrays, config: Config, *, value_dim: int, scale: float) -
     if splits > 1:
         arrays = arrays | {"token_indices": _sorted_lists(arrays)}
     gain = abs(scale) * arrays.get("scale_factor", 1.0)
-    boosts = boosts_for_attention(arrays, arrays["key_value"], gain)
-    arrays = boosted(arrays, boosts, "d_output", "d_lse")  # dKV adds P @ dO to the boosted dS @ Q
+    arrays = arrays | boosts_for_attention(arrays, arrays["key_value"], gain)
     program = Program(_operands(arrays, "output", "lse", "d_output", "d_lse"), results)
     program.add_workspace(offsets)
     at, row_kernels = program.places, RowKernels(program, target, dtype)
@@ -208,6 +207,7 @@ def gradients(arrays: Arrays, config: Config, *, value_dim: int, scale: float) -
         d_scores=at["d_scores"],
         d_query=at["d_query"],
         key_sums=at["key_sums"],
+        boosts=at.get("boosts"),
         row_factors=at.get("row_factors"),
     )
 

@@ -39,14 +39,14 @@ _TOKENS = _features(head_dim=(576, 512))
 _FAMILY_KERNELS: dict[str, tuple[type, list[dict[str, Any]], Sequence[Family]]] = {
     "prefill.attend_tiles": (prefill.AttendTiles, _PREFILL, FAMILIES),
     "prefill.attend_strays": (prefill.AttendStrays, _PREFILL, FAMILIES),
-    "backward.attend_backward": (backward.AttendBackward, _BLOCKS, (SM90, PORTABLE)),
+    "backward.attend_backward": (backward.AttendBackward, _BLOCKS, FAMILIES),
     "decode.attend_decode": (decode.AttendDecode, _DECODE, (PORTABLE,)),
-    "select.score_blocks": (select.ScoreBlocks, _SELECT, (SM90, PORTABLE)),
-    "indexer_loss.index_loss": (indexer_loss.IndexLoss, _LOSS, (SM90, PORTABLE)),
+    "select.score_blocks": (select.ScoreBlocks, _SELECT, FAMILIES),
+    "indexer_loss.index_loss": (indexer_loss.IndexLoss, _LOSS, FAMILIES),
     "token_sparse.attend_tokens": (token_sparse.Tokens, _TOKENS, (SM100, SM90)),
-    "token_sparse.token_slopes": (token_sparse.Tokens, _TOKENS, (SM90,)),
-    "token_sparse.token_queries": (token_sparse.Tokens, _TOKENS, (SM90,)),
-    "token_sparse.token_keys": (token_sparse.Tokens, _TOKENS, (SM90,)),
+    "token_sparse.token_slopes": (token_sparse.Tokens, _TOKENS, (SM100, SM90)),
+    "token_sparse.token_queries": (token_sparse.Tokens, _TOKENS, (SM100, SM90)),
+    "token_sparse.token_keys": (token_sparse.Tokens, _TOKENS, (SM100, SM90)),
 }
 # These have one file. The first two depend on a family's tiling, and the others serve all.
 _TILED_KERNELS: dict[str, type] = {
@@ -66,6 +66,25 @@ _SHARED_KERNELS: dict[str, tuple[type, list[dict[str, Any]]]] = {
     "gradients.round_gradients": (gradients.RoundGradients, _ANY_FLOAT),
     "select.choose_blocks": (select.ChooseBlocks, _NONE),
 }
+# A B300 has twice the exponentials, but ptxas spaces them for its target. So the kernels that they
+# bound are built for it too, and its others are the family's.
+EXTRA_ARCHS = {"sm_103a": (SM100, ("attend_tiles", "attend_strays", "index_loss"))}
+# The oldest driver for each target: its CUDA version and its release. Cubins from CUDA 12's ptxas
+# run on any CUDA 12 driver that knows their target; the PTX manual's release history says which do.
+OLDEST_DRIVERS = {
+    "sm_80": (12000, 525),
+    "sm_90a": (12000, 525),
+    "sm_100f": (12090, 575),
+    "sm_103a": (12090, 575),
+    "sm_120": (12080, 570),
+}
+
+
+def _archs(family: Family, kernel: str) -> list[str]:
+    extra = [
+        arch for arch, (of, kernels) in EXTRA_ARCHS.items() if of == family and kernel in kernels
+    ]
+    return [*family.archs, *extra]
 
 
 def _variants() -> Iterator[Variant]:
@@ -75,7 +94,7 @@ def _variants() -> Iterator[Variant]:
     for path, (signature, variants, families) in _FAMILY_KERNELS.items():
         for family in families:
             module = f"{path}_{family.name}"
-            for arch, features in itertools.product(family.archs, variants):
+            for arch, features in itertools.product(_archs(family, kernel(path)), variants):
                 yield Variant(kernel(path), signature, module, arch, family, **features)
     for (path, signature), family in itertools.product(_TILED_KERNELS.items(), FAMILIES):
         yield from (Variant(kernel(path), signature, path, arch, family) for arch in family.archs)

@@ -43,14 +43,6 @@ PORTABLE = Family(
     has_tma=False,
 )
 FAMILIES = (SM100, SM90, PORTABLE)  # a GPU gets the first that runs on it
-# The oldest driver for each target: its CUDA version and its release. Cubins from CUDA 12's ptxas
-# run on any CUDA 12 driver that knows their target; the PTX manual's release history says which do.
-OLDEST_DRIVERS = {
-    "sm_80": (12000, 525),
-    "sm_90a": (12000, 525),
-    "sm_100f": (12090, 575),
-    "sm_120": (12080, 570),
-}
 
 
 @dataclasses.dataclass(frozen=True)

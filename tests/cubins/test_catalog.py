@@ -10,8 +10,8 @@ import pytest
 
 from jax_sparse_attn._cuda.runtime import installed
 from jax_sparse_attn._kernels import build
-from jax_sparse_attn._kernels.catalog import CATALOG, matching
-from jax_sparse_attn._kernels.variant import OLDEST_DRIVERS, SM90
+from jax_sparse_attn._kernels.catalog import CATALOG, OLDEST_DRIVERS, matching
+from jax_sparse_attn._kernels.variant import SM90
 from support import built
 from support.lowering import attention_text
 
@@ -59,7 +59,8 @@ def test_filters():
     assert matching("none") == matching("for:sm_75") == []
     assert {variant.kernel for variant in matching("combine.*float16")} == {"combine"}
     assert {variant.arch for variant in matching("for:sm_90")} == {"sm_90a"}
-    assert {variant.arch for variant in matching("for:sm_103")} == {"sm_100f"}
+    assert {variant.arch for variant in matching("for:sm_103")} == {"sm_100f", "sm_103a"}
+    assert {variant.arch for variant in matching("for:sm_100")} == {"sm_100f"}
 
 
 def test_only_kernels_that_import_a_changed_file_are_recompiled(tmp_path, monkeypatch):

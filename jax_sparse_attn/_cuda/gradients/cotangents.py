@@ -26,17 +26,6 @@ def _boosts(most: jax.Array, least: float) -> Arrays:
     return {name: lax.bitcast_convert_type(x, jnp.float32) for name, x in bits.items()}
 
 
-def boosted(arrays: Arrays, boosts: Arrays, *names: str) -> Arrays:
-    """For kernels that do not apply boosts themselves: the arrays, with these ones multiplied."""
-    if not boosts:
-        return arrays
-
-    def times(x: jax.Array) -> jax.Array:
-        return (x * jnp.expand_dims(boosts["boosts"], range(1, x.ndim))).astype(x.dtype)
-
-    return arrays | {n: times(arrays[n]) for n in names} | {"row_factors": boosts["row_factors"]}
-
-
 def boosts_for_attention(
     arrays: Arrays, values: jax.Array, gain: jax.Array | float = 1.0
 ) -> Arrays:
@@ -55,4 +44,5 @@ def scale_for_loss(arrays: Arrays) -> Arrays:
     if arrays["query"].dtype != jnp.float16:
         return arrays
     largest = _largest(arrays["d_loss"], arrays["student_lse"] > -jnp.inf)
-    return boosted(arrays, _boosts(2.0**12 / largest, least=2.0**-60), "d_loss")
+    boosts = _boosts(2.0**12 / largest, least=2.0**-60)
+    return arrays | boosts | {"d_loss": arrays["d_loss"] * boosts["boosts"][:, None, None]}

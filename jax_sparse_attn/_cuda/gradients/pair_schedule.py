@@ -21,7 +21,6 @@ from ..runtime.workspace import ceil_div, even_share, lay_out
 L2_GROUP_BYTES = 24 << 20  # an L2 group's queries, output gradients and sums stay in L2
 ORDERED_SLOTS = 1 << 14  # bounds the quadratic work of ordering an L2 group's pairs
 MAX_CHUNK_THREADS = 1 << 24  # keeps every index into a query chunk's tables within int32
-GATHERED_TILE_ROWS = 64
 ENOUGH_WORK_ITEMS = 1024  # several for each SM
 KEYS_PER_ENTRY = 4096  # with more keys than this times top_k, L2 groups grow with them
 
@@ -33,6 +32,7 @@ class PairCosts(NamedTuple):
     slot_bytes: int  # that L2 should hold for one slot
     # The least and the most: fewer load and flush their keys more often, more balance worse.
     work_item_gathered_tiles: tuple[int, int]
+    gathered_tile_rows: int = 64
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,14 +64,14 @@ class PairSchedule:
 
     @property
     def work_item_pairs(self) -> int:
-        problem = self.problem
+        problem, rows = self.problem, self.costs.gathered_tile_rows
         blocks = min(problem.top_k, ceil_div(problem.keys, problem.block_size))
-        gathered_tiles = self.chunk_slots * blocks * problem.group // GATHERED_TILE_ROWS
+        gathered_tiles = self.chunk_slots * blocks * problem.group // rows
         gathered_tiles = min(
             max(gathered_tiles // ENOUGH_WORK_ITEMS, self.costs.work_item_gathered_tiles[0]),
             self.costs.work_item_gathered_tiles[1],
         )
-        return gathered_tiles * GATHERED_TILE_ROWS // problem.group
+        return gathered_tiles * rows // problem.group
 
     @property
     def l2_group_work_items(self) -> int:

@@ -42,6 +42,7 @@ class RowKernels:
             at["sinks"],
             at["statistics"],
             at.get("boosts"),
+            at.get("l2_groups"),
             *rows,
         )
         kernel = self._target.kernel("prepare_rows", dtype=self._dtype)

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 import jax
 
-from ..._kernels.catalog import CATALOG
+from ..._kernels.catalog import CATALOG, OLDEST_DRIVERS
 from ..._kernels.params import PARAMETER_BYTES
-from ..._kernels.variant import OLDEST_DRIVERS, Variant
+from ..._kernels.variant import Variant
 
 FFI_TARGET = "jax_sparse_attn_launch"
 # For `disabled_checks` of `jax.export.export`, which refuses custom calls that it does not know.

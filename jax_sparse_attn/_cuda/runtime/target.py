@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 
 from ..._base.config import Config
-from ..._kernels.catalog import CATALOG
+from ..._kernels.catalog import ARCHS, CATALOG, EXTRA_ARCHS
 from ..._kernels.variant import FAMILIES, PORTABLE, Family, Variant, capability, runs_on
 from . import installed
 
@@ -41,6 +41,9 @@ class Target(NamedTuple):
 
 def _variants(target: Target, name: str) -> list[Variant]:
     variants = [v for v in CATALOG if (v.kernel, v.arch) == (name, target.arch)]
+    if not variants and target.arch in EXTRA_ARCHS:
+        [arch] = target.family.archs
+        return _variants(target._replace(arch=arch), name)
     own = [variant for variant in variants if variant.family in (None, target.family)]
     return own or [variant for variant in variants if variant.family == PORTABLE]
 
@@ -63,7 +66,8 @@ def _find_variant(target: Target, name: str, cache: str | None = None, **feature
     return variant
 
 
-_TARGETS = [Target(family, arch) for family in FAMILIES for arch in family.archs]
+_TARGETS = [Target(family, arch) for arch, (family, _) in EXTRA_ARCHS.items()]
+_TARGETS += [Target(family, arch) for family in FAMILIES for arch in family.archs]
 
 
 def local_arch() -> str | None:
@@ -76,8 +80,12 @@ def local_arch() -> str | None:
 
 
 def targets_for(gpu: str) -> list[Target]:
-    """All that run on a GPU, the fastest first."""
-    return [target for target in _TARGETS if runs_on(target.arch, gpu)]
+    """One for each family that runs on a GPU, the fastest first."""
+    targets: dict[Family, Target] = {}
+    for target in _TARGETS:
+        if runs_on(target.arch, gpu):
+            targets.setdefault(target.family, target)
+    return list(targets.values())
 
 
 def _portable_by_default() -> bool:
@@ -96,5 +104,5 @@ def find_target(config: Config) -> Target:
     for target in targets_for(gpu):
         if target.family == PORTABLE or not portable:
             return target
-    offered = ", ".join(f"sm_{n}" for n in sorted({capability(target.arch) for target in _TARGETS}))
+    offered = ", ".join(f"sm_{n}" for n in sorted(map(capability, ARCHS)))
     raise Unsupported(f"there are kernels for the families of {offered}, but none for {gpu}")

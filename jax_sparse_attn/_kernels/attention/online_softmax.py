@@ -169,7 +169,7 @@ def weigh_scores(rows: Any, scores: cute.Tensor, scale_log2: Float32) -> None:
 
 
 @cute.jit
-def softmax_step(
+def prepare_step(
     rows: Any,
     scores: cute.Tensor,
     wanted: Sequence[Boolean],
@@ -177,13 +177,25 @@ def softmax_step(
     holes: Int32,
     scale_log2: Float32,
 ) -> None:
-    """Turn a block's scores into weights. A row that wants it sees what `hide_columns` leaves."""
+    """Ready a block's scores for `weigh`. A row that wants it sees what `hide_columns` leaves."""
     cut = [wanted[half] & (limits[half] < 2 * cute.size(scores)) for half in HALVES]
     if cute.arch.vote_any_sync(cut[0] | cut[1] | (holes != 0)):
         hide_columns(scores, limits, holes, -ptx.INF)
     bounds = [softmax.upper_bound(row_values(scores, half)) * scale_log2 for half in HALVES]
     if cute.arch.vote_any_sync(needs_care(rows, bounds, wanted)):
         follow_row_maxes(rows, scores, wanted, scale_log2)
+
+
+def softmax_step(
+    rows: Rows,
+    scores: cute.Tensor,
+    wanted: Sequence[Boolean],
+    limits: Sequence[Int32],
+    holes: Int32,
+    scale_log2: Float32,
+) -> None:
+    """Turn a block's scores into weights."""
+    prepare_step(rows, scores, wanted, limits, holes, scale_log2)
     weigh(rows, scores, wanted, scale_log2)
 
 

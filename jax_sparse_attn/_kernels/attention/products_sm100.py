@@ -6,11 +6,12 @@ from typing import NamedTuple
 from cutlass import Boolean, Float32, Int32, cute
 
 from ..cache.tiles import SwizzledTiles
+from ..hardware.swizzle import swizzled_tile, transposed
 from ..hardware.tcgen05 import multiply
-from ..hardware.tensor_memory import ACC_O, rescale
+from ..hardware.tensor_memory import rescale
+from ..variant import Variant
 
-# 168 registers a thread at launch: two warpgroups that compute, and one that loads and issues.
-CONSUMER_REGISTERS, PRODUCER_REGISTERS = 216, 72
+CONSUMER_COLUMNS, ACC_O = 256, 128  # of tensor memory: the scores, and then the accumulators
 
 
 class TensorRows(NamedTuple):
@@ -30,14 +31,25 @@ class TensorRows(NamedTuple):
 class Products(SwizzledTiles):
     """Products are asynchronous, and run in the order in which one warp issued them."""
 
+    def __init__(self, variant: Variant) -> None:
+        """Two warpgroups compute, one loads and issues, and any fourth dequantizes."""
+        super().__init__(variant)
+        self.block_keys = range(self.block_size)
+        self.loaders_dequantize = False
+        self.threads = 128 * (3 + self.quantized)
+        self.consumer_registers, self.producer_registers = (
+            (200, 56) if self.quantized else (216, 72)
+        )
+
     def scores(self, consumer_address: Int32, query: Int32, key: Int32) -> None:
         """Q @ K.T."""
         a, b = self.tile(query, self.rows), self.tile(key, self.block_size)
         multiply(consumer_address, a, b, self.rows, False)
 
     def weigh_values(
-        self, consumer_address: Int32, value: Int32, accumulate: Boolean | bool
+        self, consumer_address: Int32, value: Int32, keys: range, accumulate: Boolean | bool
     ) -> None:
-        """`acc_o` (+)= P @ V, with P where the scores were."""
-        b = self.transposed_values(value)
-        multiply(consumer_address + ACC_O, consumer_address, b, self.rows, accumulate)
+        """`acc_o` (+)= P @ V for some of the keys, with P where the scores were."""
+        address, weights = value + 128 * keys.start, consumer_address + keys.start // 2
+        b = swizzled_tile(self.values.dtype, address, len(keys), self.head_dim, self.block_size)
+        multiply(consumer_address + ACC_O, weights, transposed(b), self.rows, accumulate)

@@ -76,12 +76,13 @@ class Kernel(ptx.Static):
         )
         d_key, d_value = [fragments.zeros(self.head_dim) for _ in range(2)]
         boost = score_gradients.load_boost(p, work_item, self.dtype)
+        usual = score_gradients.usual_limit(p, 16 * warp)
         for _ in cutlass.range(0, work_item.pairs * p.plan.group, ROWS, unroll=1):
             row += ROWS
             pair = work_items.read_pair(p.plan, work_item, row)
             cute.arch.cp_async_wait_group(0)
             cute.arch.sync_threads()
-            self.add_d_keys(p, base, warp, d_key, d_value, boost)
+            self.add_d_keys(p, base, warp, d_key, d_value, boost, usual)
             targets = Columns(base + self.columns_at, ROWS).sum_rows((warp & 1) * 16)
             cute.arch.sync_threads()
             self.gather(p, base, warp, work_items.move_to_row(p.plan, pair, row))
@@ -108,12 +109,13 @@ class Kernel(ptx.Static):
         d_key: cute.Tensor,
         d_value: cute.Tensor,
         boost: Float32 | float,
+        usual: Int32,
     ) -> None:
         key, value, query, d_output, stored = (self.tile(base, i) for i in range(5))
         scores, d_weights = fragments.accumulator(ROWS), fragments.accumulator(ROWS)
         columns = base + self.columns_at
         mma.tile_times_transposed(scores, key.at(16 * warp), query, self.head_dim)
-        score_gradients.recompute_weights(p, scores, columns, 16 * warp)
+        score_gradients.recompute_weights(p, scores, columns, 16 * warp, usual)
         weights = fragments.round_weights(scores, self.dtype)
         mma.tile_times_transposed(d_weights, value.at(16 * warp), d_output, self.head_dim)
         weights, d_scores = score_gradients.product_operands(

@@ -113,13 +113,13 @@ class Kernel(SwizzledTiles):
 
     @cute.jit
     def consumer(self, p: AttendBackward, shared: Shared, warp: Int32) -> None:
-        number, turn = Int32(0), Int32(0)
+        number, turn, usual = Int32(0), Int32(0), score_gradients.usual_limit(p, 16 * warp)
         gathered_tiles = self.await_work_item(p, shared, number)
         while gathered_tiles > 0:
             d_key, d_value = [fragments.zeros(self.head_dim) for _ in range(2)]
             boost = self.load_boost(p, shared, number)
             for _ in cutlass.range(gathered_tiles, unroll=1):
-                self.consumer_gathered_tile(p, shared, warp, turn, d_key, d_value, boost)
+                self.consumer_gathered_tile(p, shared, warp, turn, d_key, d_value, boost, usual)
                 turn += 1
             work_item = work_items.read_work_item(self.work_item(shared, number))
             sums = [(p.key_sums, d_key), (p.value_sums, d_value)]
@@ -145,6 +145,7 @@ class Kernel(SwizzledTiles):
         d_key: cute.Tensor,
         d_value: cute.Tensor,
         boost: Float32 | float,
+        usual: Int32,
     ) -> None:
         mine = shared.base + (warp >> 2) * 64 * 128
         key, value = (
@@ -161,7 +162,7 @@ class Kernel(SwizzledTiles):
         ptx.fence_async_proxy()
         wgmma.start(scores, key, query)
         wgmma.wait()
-        score_gradients.recompute_weights(p, scores, columns, 16 * warp)
+        score_gradients.recompute_weights(p, scores, columns, 16 * warp, usual)
         weights = fragments.round_weights(scores, self.dtype)
         ptx.keep(*weights)  # the scores' registers must be free before the next product
         wgmma.start(d_weights, value, d_output)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from cutlass import Boolean, Constexpr, Float16, Float32, Int32, Int64, cute, range_constexpr
 
 from ..attention import softmax
-from ..gradients.params import STATISTICS_BYTES
+from ..gradients.params import STATISTICS_BYTES, L2Group
 from ..gradients.work_items import Row, WorkItem
 from ..hardware import ptx
 from ..hardware.fragments import HALVES
@@ -80,16 +80,24 @@ def _add_biases(scores: cute.Tensor, address: Int32, scale_log2: Float32) -> Non
         scores[i] = scores[i] * scale_log2 + bias
 
 
+def usual_limit(p: AttendBackward, first_key: Int32) -> Int32:
+    """The least that all rows must see for the warp tile at `first_key` to take the short way.
+
+    If any row has a large bias, every tile takes the long one and looks for it.
+    """
+    has_large = p.plan.l2_groups[L2Group.HAS_LARGE] != 0
+    return cute.arch.make_warp_uniform(ptx.select(has_large, 2**31 - 1, first_key + 16))
+
+
 @cute.jit
 def recompute_weights(
-    p: AttendBackward, scores: cute.Tensor, address: Int32, first_key: Int32
+    p: AttendBackward, scores: cute.Tensor, address: Int32, first_key: Int32, usual: Int32
 ) -> None:
     """Turn the scores of the warp tile at the block's `first_key` into weights, in place."""
     least = Columns(address, 2 * cute.size(scores)).least_limit()
-    large = Columns(address, 2 * cute.size(scores)).has_large_bias()
     _add_biases(scores, address, p.scale_log2)
-    if cute.arch.vote_any_sync((least < first_key + 16) | large):
-        if cute.arch.vote_any_sync(large):
+    if cute.arch.vote_any_sync(least < usual):
+        if cute.arch.vote_any_sync(Columns(address, 2 * cute.size(scores)).has_large_bias()):
             _cap_exponents(scores, address)
         _hide_keys(scores, address, first_key)
     for i in range_constexpr(cute.size(scores)):
@@ -102,6 +110,21 @@ def load_boost(p: AttendBackward, work_item: WorkItem, dtype: Any) -> Float32 | 
         return 1.0
     batch = ptx.divide(work_item.first_key_slot, p.batch_key_slots)[0]
     return ptx.times_factor(Float32(1), p.boosts + 4 * Int64(batch))
+
+
+def _times_shares(weights: list[Int32], address: Int32, dtype: Any) -> list[Int32]:
+    shares = Columns(address, 4 * len(weights)).each(_SHARE)
+    return ptx.pack(dtype, [weight * next(shares) for weight in ptx.unpack(dtype, weights)])
+
+
+@cute.jit
+def times_shares(
+    p: AttendBackward, weights: list[Int32], address: Int32, dtype: Constexpr
+) -> list[Int32]:
+    """The left operand of dV, for a kernel that needs it before dO @ V.T is there."""
+    if p.has_sinks != 0:
+        weights = _times_shares(weights, address, dtype)
+    return weights
 
 
 def _operands(

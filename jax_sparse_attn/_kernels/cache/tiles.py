@@ -16,6 +16,7 @@ class SwizzledTiles(CacheReader):
         self.rows, self.block_size = variant.family.tiling.rows, variant.block_size or 128
         self.block_shape = (self.block_size, self.head_dim)
         self.block_bytes = 2 * self.block_size * self.head_dim
+        self.loaders_dequantize = self.quantized  # unless a family has warps for that alone
         self.query_bytes = 2 * self.rows * self.head_dim
 
     def tile(self, address: Int32, rows: int) -> cute.Tensor:

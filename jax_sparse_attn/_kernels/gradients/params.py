@@ -30,6 +30,7 @@ class L2Group:
     PAIRS = 0
     WORK_ITEMS = 1
     CLAIMED = 2
+    HAS_LARGE = 3  # only the first group's: whether a row of the query chunk has a large bias
 
 
 class Plan(NamedTuple):
@@ -119,6 +120,7 @@ class PrepareRows(NamedTuple):
     sinks: Address  # float32 [B, N]
     statistics: Address  # [slot, G]
     boosts: Address  # float32 [B], or null: they multiply the deltas
+    l2_groups: Address  # or null; for HAS_LARGE
     first_slot: Int
     slots: Int
     queries: Int

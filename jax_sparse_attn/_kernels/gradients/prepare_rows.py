@@ -7,9 +7,10 @@ that the sink leaves. A score's gradient is weight * (share * d_output . value -
 import cutlass
 from cutlass import Float32, Int64, cute, range_constexpr
 
+from ..attention import softmax
 from ..hardware import ptx
 from ..hardware.cta import PerThread
-from .params import STATISTICS_BYTES, PrepareRows
+from .params import STATISTICS_BYTES, L2Group, PrepareRows
 from .slots import locate_slot
 
 
@@ -39,3 +40,5 @@ class Kernel(PerThread):
             for i in range_constexpr(3):
                 address = p.statistics + STATISTICS_BYTES * Int64(row) + 4 * i
                 ptx.store_if(True, address, [statistics[i]])
+            large = softmax.is_large(statistics[0]) & (lse != -ptx.INF) & (p.l2_groups != 0)
+            ptx.store_if(large, p.l2_groups + 4 * L2Group.HAS_LARGE, [1])

@@ -55,7 +55,7 @@ class Pipeline(NamedTuple):
     def publish(self, turn: Int32) -> None:
         arrive_as_warp(self.full(turn))
 
-    def release(self, turn: Int32, arrivals: int = 1) -> None:
+    def release(self, turn: Int32, arrivals: Int32 | int = 1) -> None:
         arrive_as_warp(self.empty(turn), arrivals)
 
 
@@ -70,7 +70,7 @@ def _as_warp(instruction: str, barrier: cute.Pointer, count: Any, condition: Any
     ptx.asm(text, barrier.toint(), count, condition)
 
 
-def arrive_as_warp(barrier: cute.Pointer, arrivals: int = 1, condition: Any = True) -> None:
+def arrive_as_warp(barrier: cute.Pointer, arrivals: Int32 | int = 1, condition: Any = True) -> None:
     """Arrive after all that the warp's threads have done so far."""
     _as_warp("mbarrier.arrive", barrier, arrivals, condition)
 

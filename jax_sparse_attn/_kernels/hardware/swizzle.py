@@ -11,14 +11,19 @@ SWIZZLE_CHANNELS = 64  # 16-bit channels in a 128-byte swizzled row; wider tiles
 
 
 def swizzled_tile(
-    dtype: type, address: Int32, rows: int, columns: int, panel_rows: int | None = None
+    dtype: type,
+    address: Int32,
+    rows: int,
+    columns: int,
+    panel_rows: int | None = None,
+    alignment: int = 1024,
 ) -> cute.Tensor:
     """[rows, columns], in panels of 64 columns. Give `panel_rows` for part of a taller tile."""
     width = min(columns, SWIZZLE_CHANNELS)
     shape = ((8, rows // 8), (width, columns // width))
     panel = SWIZZLE_CHANNELS * (panel_rows or rows)
     layout = cute.make_layout(shape, stride=((SWIZZLE_CHANNELS, 8 * SWIZZLE_CHANNELS), (1, panel)))
-    pointer = cute.make_ptr(dtype, address, AddressSpace.smem, assumed_align=1024)
+    pointer = cute.make_ptr(dtype, address, AddressSpace.smem, assumed_align=alignment)
     return cute.make_tensor(cute.recast_ptr(pointer, cute.make_swizzle(3, 4, 3), dtype), layout)
 
 
@@ -31,11 +36,15 @@ def major_mode(tile: cute.Tensor) -> OperandMajorMode:
     return OperandMajorMode.K if cute.flatten_to_tuple(along_depth)[0] == 1 else OperandMajorMode.MN
 
 
-def store_warp_tile(tile: Int32, first_row: Int32, words: Sequence[Int32]) -> None:
-    """Write a left operand of at most 64 columns to a tile's first panel."""
+def store_warp_tile(
+    tile: Int32, first_row: Int32, words: Sequence[Int32], first_column: Int32 | int = 0
+) -> None:
+    """Write a left operand within a tile's first panel."""
     lane = ptx.fresh("laneid")
     for k in range(0, len(words), 4):
-        offset = chunk_offset(0, first_row + (lane & 15), k // 2 + (lane >> 4))
+        offset = chunk_offset(
+            0, first_row + (lane & 15), k // 2 + (first_column >> 3) + (lane >> 4)
+        )
         ptx.store_matrices(tile + offset, words[k : k + 4])
 
 

@@ -3,7 +3,13 @@
 from cutlass import AddressSpace, Boolean, Float32, Int32, cute
 from cutlass.cute.nvgpu import OperandMajorMode, tcgen05
 
+from . import ptx
 from .swizzle import major_mode
+
+
+def pinned(address: Int32, turn: Int32) -> Int32:
+    """The address, as if each turn changed it. Or ptxas would keep all its descriptors live."""
+    return address + ptx.asm("shr.u32 $0, $1, 31;", turn, outputs=[Int32], pure=True)[0]
 
 
 def multiply(
@@ -14,10 +20,9 @@ def multiply(
     columns, depth = cute.size(b, mode=[0]), cute.size(b, mode=[1])
     source = tcgen05.OperandSource.SMEM if in_shared else tcgen05.OperandSource.TMEM
     shape, group = (rows, columns, 16), tcgen05.CtaGroup.ONE
+    majors = major_mode(a) if in_shared else OperandMajorMode.K, major_mode(b)
     mma = cute.make_tiled_mma(
-        tcgen05.MmaF16BF16Op(
-            b.element_type, Float32, shape, group, source, OperandMajorMode.K, major_mode(b)
-        )
+        tcgen05.MmaF16BF16Op(b.element_type, Float32, shape, group, source, *majors)
     )
 
     def in_tensor_memory(address: Int32, like: cute.Tensor) -> cute.Tensor:

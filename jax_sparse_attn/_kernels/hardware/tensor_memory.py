@@ -13,8 +13,7 @@ from cutlass import AddressSpace, Constexpr, Float32, Int32, cute
 from . import fragments, ptx
 from .pipeline import Pipeline
 
-COLUMNS = 512  # all of it: for each consumer, 128 of scores and then 128 of accumulators
-CONSUMER_COLUMNS, ACC_O = 256, 128
+LANES, COLUMNS = 128, 512
 WARP_TILES = range(2)
 
 
@@ -33,21 +32,23 @@ def sync_threads() -> None:
 
 
 @cute.jit
-def allocate(word: cute.Tensor, warp: Int32, owner: Constexpr) -> Int32:
+def allocate(
+    word: cute.Tensor, warp: Int32, owner: Constexpr, columns: Constexpr = COLUMNS
+) -> Int32:
     """Publish the CTA's barriers, and return the address. Call from all threads.
 
     The warp `owner` passes it on through a `word` of shared memory, and must `free` it.
     """
     cute.arch.mbarrier_init_fence()
     if warp == owner:
-        cute.arch.alloc_tmem(COLUMNS, word.iterator)
+        cute.arch.alloc_tmem(columns, word.iterator)
         cute.arch.relinquish_tmem_alloc_permit()
     sync_threads()
     return cute.arch.make_warp_uniform(word[0])
 
 
-def free(address: Int32) -> None:
-    cute.arch.dealloc_tmem(cute.make_ptr(Float32, address, AddressSpace.tmem), COLUMNS)
+def free(address: Int32, columns: int = COLUMNS) -> None:
+    cute.arch.dealloc_tmem(cute.make_ptr(Float32, address, AddressSpace.tmem), columns)
 
 
 def commit(barrier: cute.Pointer) -> None:
@@ -61,16 +62,28 @@ def await_mma_warp(handoff: Pipeline, turn: Int32) -> None:
     fence_after_sync()
 
 
+def await_copies(pipeline: Pipeline, turn: Int32) -> None:
+    """For the MMA warp: wait for a stage that cp.async fills."""
+    pipeline.wait_full(turn)
+    ptx.fence_async_proxy()
+    fence_after_sync()
+
+
 def await_consumer(handoff: Pipeline, releases: Int32) -> None:
     """Wait until the consumer has called `hand_over` this many times."""
     handoff.wait_empty(releases)
     fence_after_sync()
 
 
-def hand_over(handoff: Pipeline) -> None:
+def hand_over(handoff: Pipeline, turn: Int32 | int = 0) -> None:
     """Tell the MMA warp that this warp's loads and stores are done."""
     fence_before_sync()
-    handoff.release(0)
+    handoff.release(turn)
+
+
+def warp_tile_lane(warp: Int32) -> Int32:
+    """The first of its 16, where eight warps share the lanes."""
+    return 32 * (warp & 3) + 4 * (warp & 4)
 
 
 def warp_tile_address(consumer_address: Int32, first_row: Int32) -> Int32:
@@ -96,10 +109,17 @@ def _store(address: Int32, shape: str, registers: Sequence[Any]) -> None:
     ptx.asm(text, address, *registers)
 
 
+def store_operand(address: Int32, words: Sequence[Int32]) -> None:
+    """Write a warp tile of a left operand. It takes a column for each two of its own."""
+    count = 1 << len(words).bit_length() - 1  # a store takes a power of two
+    _store(address, f"16x128b.x{count // 2}", words[:count])
+    if count < len(words):
+        store_operand(address + 2 * count, words[count:])
+
+
 def store_weights(address: Int32, scores: cute.Tensor, dtype: Any) -> None:
     """Write rounded weights over the first half of their scores' columns."""
-    words = fragments.round_weights(scores, dtype)
-    _store(address, f"16x128b.x{len(words) // 2}", words)
+    store_operand(address, fragments.round_weights(scores, dtype))
 
 
 def await_stores() -> None:

@@ -1,42 +1,25 @@
-"""The indexer's loss or its gradients, key-stationary. A family supplies the teacher's products.
+"""The indexer's loss or its gradients, key-stationary, with accumulators in registers.
 
 The grid is persistent; gradients/work_items.py says how it claims work items. A gathered tile is 64
-pairs, 16 for each warp. The teacher's heads come one after another, so their mean is an
-element-wise sum in registers.
-
-With both softmaxes' lse given, a key adds p * log(p / q) - p + q to the loss. Over all keys the
-last two terms cancel, and with them each key's own derivative is the true one, q - p.
+pairs, 16 for each warp. A family supplies the teacher's products.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import cutlass
-from cutlass import Float32, Int32, Int64, cute, range_constexpr
+from cutlass import Int32, cute
 
-from ..attention import masks, online_softmax
 from ..cache import block_copies
 from ..cache.pages import Chunk
 from ..gradients import accumulate, work_items
 from ..gradients.work_items import WORK_ITEM_BYTES, Row, WorkItem
 from ..hardware import cta, fragments, gather, mma, ptx
-from ..hardware.fragments import HALVES
 from ..variant import Variant, capability
+from . import divergence
 from .params import IndexLoss
 
 PAIRS, WARPS = 64, 4
 CHUNK = 64  # keys whose gradients are computed at a time
-
-
-def _with_one_head(p: IndexLoss, work_item: WorkItem) -> WorkItem:
-    """All key-value heads share the index keys, and so the sums of their gradients."""
-    head_row, key = ptx.divide(work_item.first_key_slot, p.keys)
-    return work_item._replace(first_key_slot=ptx.divide(head_row, p.kv_heads)[0] * p.keys + key)
-
-
-def _of_half(value: Int32, half: int) -> Int32:
-    """Lane i has the value for the warp tile's row i."""
-    return cute.arch.shuffle_sync(value, (ptx.fresh("laneid") >> 2) + 8 * half)
 
 
 class IndexLossKernel(ptx.Static):
@@ -84,7 +67,7 @@ class IndexLossKernel(ptx.Static):
             pairs = work_item.pairs
             if pairs > 0:
                 self.load_keys(p, base, work_item)
-                work_item = _with_one_head(p, work_item)
+                work_item = divergence.with_one_head(p, work_item)
                 for first in cutlass.range(16 * warp, pairs + 16 * warp, PAIRS, unroll=1):
                     row = first + (cute.arch.lane_idx() & 15)
                     pair = work_items.move_to_row(
@@ -120,28 +103,22 @@ class IndexLossKernel(ptx.Static):
         logits = fragments.zeros(self.block_size)
         query = gather.read_warp_tile(self.index_dim, self.warp_tile(base, warp))
         mma.add_transposed(logits, query, self.mma_tile(base + self.index_keys_at, self.index_dim))
-        rows = [Row(*[_of_half(x, half) for x in pair]) for half in HALVES]
-        self.normalize(p, teacher, logits, rows)
+        rows = divergence.rows_of_halves(pair)
+        divergence.normalize(p, teacher, logits, rows)
         if p.backward != 0:
-            self.add_gradients(
-                p, base, warp, work_item, self.d_scores(p, teacher, logits, rows), rows
-            )
+            d_scores = divergence.d_scores(p, teacher, logits, rows, self.dtype)
+            self.add_gradients(p, base, warp, work_item, d_scores, rows)
         else:
-            self.write_losses(p, teacher, logits, rows)
-
-    def _numbers(
-        self, array: Int64, rows: Sequence[Int32], step: Any = 1, at: Any = 0
-    ) -> list[Float32]:
-        return [ptx.load_if(r >= 0, array + 4 * Int64(r * step + at), Float32(0)) for r in rows]
+            divergence.write_losses(p, teacher, logits, rows)
 
     @cute.jit
     def teach(self, p: IndexLoss, base: Int32, warp_tile: Int32, source: Int32) -> cute.Tensor:
         """The sum of the heads' weights, unmasked. It ends by requesting the index queries."""
         total, heads = fragments.zeros(self.block_size), p.teacher_heads
-        queries = [_of_half(source, half) for half in HALVES]
+        queries = divergence.of_halves(source)
         gather.gather_warp_tile(p.query, source * heads, self.head_dim, warp_tile)
         for head in cutlass.range(heads, unroll=1):
-            lse = self._numbers(p.teacher_lse, queries, heads, head)
+            lse = divergence.head_lse(p, queries, head)
             query = gather.read_warp_tile(self.head_dim, warp_tile)
             if head + 1 < heads:
                 gather.gather_warp_tile(
@@ -149,50 +126,8 @@ class IndexLossKernel(ptx.Static):
                 )
             else:
                 gather.gather_warp_tile(p.index_query, source, self.index_dim, warp_tile)
-            scores = self.teacher_scores(query, base)
-            biases = [-ptx.LOG2_E * x for x in lse]
-            biases = online_softmax.biases_from_lse(scores, p.teacher_scale_log2, biases)
-            for i in range_constexpr(cute.size(total)):
-                total[i] += ptx.exp2(scores[i] * p.teacher_scale_log2 + biases[i // 2 % 2])
+            divergence.add_head(p, total, self.teacher_scores(query, base), lse)
         return total
-
-    def normalize(
-        self, p: IndexLoss, teacher: cute.Tensor, logits: cute.Tensor, rows: list[Row]
-    ) -> None:
-        """Make them p and log2(q), which are 0 and -inf for hidden keys."""
-        lse = self._numbers(p.student_lse, [row.query for row in rows])
-        scale_log2 = ptx.times_factor(p.student_scale_log2, p.index_scale_factor)
-        share, limits = 1.0 / Float32(p.teacher_heads), [row.limit for row in rows]
-        biases = [-ptx.LOG2_E * x for x in lse]
-        biases = online_softmax.biases_from_lse(logits, scale_log2, biases)
-        for i in range(cute.size(teacher)):
-            teacher[i] *= share
-            logits[i] = logits[i] * scale_log2 + biases[i // 2 % 2]
-        masks.hide_columns(teacher, limits, Int32(0), 0.0)
-        masks.hide_columns(logits, limits, Int32(0), -ptx.INF)
-
-    def write_losses(
-        self, p: IndexLoss, teacher: cute.Tensor, logits: cute.Tensor, rows: list[Row]
-    ) -> None:
-        for half, row in enumerate(rows):
-            loss = Float32(0)
-            for i in fragments.elements(teacher, half):
-                divergence = teacher[i] * (ptx.log2(teacher[i]) - logits[i]) * (1 / ptx.LOG2_E)
-                loss += (
-                    ptx.select(teacher[i] < 1e-37, 0.0, divergence)
-                    + ptx.exp2(logits[i])
-                    - teacher[i]
-                )
-            entry = Int64(row.query - row.statistics) * p.top_k + row.sums
-            leader = (row.limit > 0) & (cute.arch.lane_idx() & 3 == 0)
-            ptx.store_if(leader, p.losses + 4 * entry, [fragments.quad_sum(loss)])
-
-    def d_scores(
-        self, p: IndexLoss, teacher: cute.Tensor, logits: cute.Tensor, rows: list[Row]
-    ) -> list[Int32]:
-        d_loss, size = self._numbers(p.d_loss, [row.query for row in rows]), cute.size(teacher)
-        d_scores = [(ptx.exp2(logits[i]) - teacher[i]) * d_loss[i // 2 % 2] for i in range(size)]
-        return ptx.pack(self.dtype, d_scores)
 
     def add_gradients(
         self,

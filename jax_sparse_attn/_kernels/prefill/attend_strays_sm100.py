@@ -7,7 +7,8 @@ consumer's softmax runs, the tensor core works for the other.
                  with cp.async, a lap ahead, then does their softmax and writes their partials.
     warps 8, 9   MMA warps, one for each consumer
     warp 10      the producer warp: loads keys and values
-    warp 11      owns the tensor memory; from a quantized cache, warps 10 and 11 dequantize
+    warp 11      owns the tensor memory
+    warps 12-15  only with a quantized cache: they take warp 10's place, and dequantize
 
     pipeline   guards                       full after      empty after
     pipeline   a stage of keys and values   its TMA loads   both MMA warps' products
@@ -22,7 +23,11 @@ from cutlass import Int32, Int64, cute, range_constexpr
 from cutlass.memory import SmemAllocator
 
 from ..attention import online_softmax
-from ..attention.products_sm100 import CONSUMER_REGISTERS, PRODUCER_REGISTERS, Products
+from ..attention.products_sm100 import (
+    ACC_O,
+    CONSUMER_COLUMNS,
+    Products,
+)
 from ..cache import block_loads
 from ..hardware import cta, gather, ptx
 from ..hardware import tensor_memory as tmem
@@ -42,13 +47,14 @@ OWNER = BLOCK_LOADER + 1
 
 
 class Kernel:
-    threads = 128 * (CONSUMERS + 1)
     ctas_per_sm = 1
 
     def __init__(self, variant: Variant) -> None:
         self.products = products = Products(variant)
         self.stages = stages = stray_producer.stage_count(products.block_bytes)
-        self.loaders = 2 if products.quantized else 1  # warps
+        self.loaders = (
+            range(OWNER + 1, OWNER + 5) if products.quantized else range(BLOCK_LOADER, OWNER)
+        )
         tile_bytes = stages * 2 * products.block_bytes + CONSUMERS * products.query_bytes
 
         @cute.struct
@@ -58,6 +64,7 @@ class Kernel:
             handoffs: cute.struct.MemRange[Int64, 2 * CONSUMERS]
             tensor_memory: cute.struct.MemRange[Int32, 1]
 
+        self.threads = self.products.threads
         self.shared, self.shared_bytes = Shared, ptx.struct_bytes(Shared)
 
     @cute.jit
@@ -68,20 +75,20 @@ class Kernel:
         pipeline = make_pipeline(shared.pipeline.data_ptr(), self.stages)
         allocation = shared.tensor_memory.get_tensor(cute.make_layout(1))
         if cute.arch.thread_idx()[0] == 0:
-            block_loads.initialize(self.products, pipeline, CONSUMERS * BULK, self.loaders)
+            block_loads.initialize(self.products, pipeline, CONSUMERS * BULK, len(self.loaders))
             for i in range_constexpr(CONSUMERS):
                 make_pipeline(handoffs + 2 * i, 1).initialize(WARPGROUP)
         base = tmem.allocate(allocation, warp, OWNER)
 
         consumer = ptx.select(warp < MMA_WARP, warp >> 2, warp & 1)
         address, handoff = (
-            base + consumer * tmem.CONSUMER_COLUMNS,
+            base + consumer * CONSUMER_COLUMNS,
             make_pipeline(handoffs + 2 * consumer, 1),
         )
         queries = keys + self.stages * 2 * self.products.block_bytes
         query = queries + consumer * self.products.query_bytes
         if warp < MMA_WARP:
-            cute.arch.setmaxregister_increase(CONSUMER_REGISTERS)
+            cute.arch.setmaxregister_increase(self.products.consumer_registers)
             self.attend(
                 self.products.rescaled(p),
                 stray_producer.make_share(p, CONSUMERS),
@@ -92,13 +99,13 @@ class Kernel:
             )
             tmem.sync_threads()
         else:
-            cute.arch.setmaxregister_decrease(PRODUCER_REGISTERS)
+            cute.arch.setmaxregister_decrease(self.products.producer_registers)
             share = stray_producer.make_share(p, CONSUMERS)
             if warp < BLOCK_LOADER:
                 self.issue(p, share, pipeline, keys, handoff, address, query, consumer)
-            elif warp < BLOCK_LOADER + self.loaders:
+            elif (warp >= self.loaders.start) & (warp < self.loaders.stop):
                 stray_producer.load_blocks(
-                    p, share, pipeline, keys, self.products, warp & 1, self.loaders
+                    p, share, pipeline, keys, self.products, warp & 3, len(self.loaders)
                 )
             tmem.sync_threads()
             if warp == OWNER:
@@ -126,7 +133,8 @@ class Kernel:
             self.products.scores(address, query, key)
             tmem.commit(handoff.full(0))
             tmem.await_consumer(handoff, 2 * lap + 2)
-            self.products.weigh_values(address, key + self.products.block_bytes, False)
+            value = key + self.products.block_bytes
+            self.products.weigh_values(address, value, self.products.block_keys, False)
             tmem.commit(handoff.full(0))
             turn = stray_producer.advance(pipeline, turn, after, tmem.commit)
             lap += 1
@@ -179,7 +187,7 @@ class Kernel:
             tmem.hand_over(handoff)
 
             tmem.await_mma_warp(handoff, 2 * lap + 1)
-            acc_o = tmem.load([at + tmem.ACC_O for at in addresses], products.head_dim)
+            acc_o = tmem.load([at + ACC_O for at in addresses], products.head_dim)
             self.hand_over_queries(handoff)
             gathered_tile_row = (
                 share.gathered_tile(lap) + consumer - share.first_gathered_tile

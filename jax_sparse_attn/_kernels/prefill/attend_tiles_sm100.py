@@ -1,22 +1,23 @@
 """Query-stationary attention: a tile walks its steps, merges its strays and writes the results.
 
-The grid is persistent, with three warpgroups in a CTA. While one consumer's softmax runs, the
-tensor core works for the other.
+The grid is persistent. While one consumer's softmax runs, the tensor core works for the other, and
+P @ V starts once three quarters of P are written.
 
     warps 0-7    two consumers of 128 rows: softmax between tensor memory and registers, and at the
                  end of a span the merge and the output
     warps 8, 9   MMA warps, one for each consumer. They skip the steps that it does not want.
     warp 10      claims tiles, announces their spans and loads keys (tile_producer.py)
-    warp 11      loads queries and values, and owns the tensor memory. With a quantized cache
-                 warp 10 loads values, and this one dequantizes (cache/block_loads.py).
+    warp 11      loads queries and values, and owns the tensor memory
+    warps 12-15  only with a quantized cache: they dequantize (cache/block_loads.py)
 
     pipeline         guards                        full after       empty after
-    span_pipeline    the description of a span     warp 10          the other 11 warps
+    span_pipeline    the description of a span     warp 10          the other warps
     block_pipeline   keys and their step, or       its TMA load     both MMA warps' products
                      values
     query_pipeline   one consumer's queries        its TMA load     the span's last Q @ K.T
     handoff          one consumer's tensor         the message and  the consumer's four warps have
                      memory, and a message to it   its products     written their weights
+    early          the same                                         they have written the most
 
 A message is the step whose scores are ready, or a block of -1: the span's `acc_o` is ready. Shared
 memory is the two query tiles, then the stages of blocks.
@@ -25,11 +26,17 @@ memory is the two query tiles, then the stages of blocks.
 from typing import NamedTuple
 
 import cutlass
-from cutlass import Boolean, Int32, Int64, cute, range_constexpr
+from cutlass import Boolean, Int32, Int64, const_expr, cute, range_constexpr
 from cutlass.memory import SmemAllocator
 
 from ..attention import online_softmax
-from ..attention.products_sm100 import CONSUMER_REGISTERS, PRODUCER_REGISTERS, Products, TensorRows
+from ..attention.online_softmax_sm100 import weigh_columns
+from ..attention.products_sm100 import (
+    ACC_O,
+    CONSUMER_COLUMNS,
+    Products,
+    TensorRows,
+)
 from ..hardware import cta, fragments, ptx
 from ..hardware import tensor_memory as tmem
 from ..hardware.cta import WARPGROUP
@@ -56,25 +63,28 @@ class Consumer(NamedTuple):
     number: Int32
     address: Int32  # in tensor memory
     handoff: Pipeline
+    early: Pipeline
     message: cute.Tensor  # the consumer's mask, the block and its extent
 
 
 class Kernel:
-    threads = 128 * (CONSUMERS + 1)
     ctas_per_sm = 1
 
     def __init__(self, variant: Variant) -> None:
         assert variant.family
         self.products = Products(variant)
+        keys = self.products.block_keys
+        self.early_keys, self.late_keys = keys[: len(keys) * 3 // 4], keys[len(keys) * 3 // 4 :]
         self.layout = tile_producer.FeedLayout(variant.family.tiling, self.products, PIPELINE_BYTES)
 
         @cute.struct
         class Shared:
             feed: self.layout.storage  # type: ignore[name-defined]
-            handoffs: cute.struct.MemRange[Int64, 2 * CONSUMERS]
+            handoffs: cute.struct.MemRange[Int64, 4 * CONSUMERS]
             messages: cute.struct.MemRange[Int32, (MASK_WORDS + 2) * CONSUMERS]
             tensor_memory: cute.struct.MemRange[Int32, 1]
 
+        self.threads = self.products.threads
         self.shared, self.shared_bytes = Shared, ptx.struct_bytes(Shared)
 
     @cute.jit
@@ -86,31 +96,31 @@ class Kernel:
         allocation = shared.tensor_memory.get_tensor(cute.make_layout(1))
         if cute.arch.thread_idx()[0] == 0:
             readers = self.threads // 32 - 1, CONSUMERS * BULK, BULK
-            feed.initialize(self.products, readers, dequantizers=1)  # the query loader
+            feed.initialize(self.products, readers, dequantizers=WARPGROUP)
             for i in range_constexpr(CONSUMERS):
-                make_pipeline(handoffs + 2 * i, 1).initialize(WARPGROUP, 1 + BULK)  # see `send`
+                make_pipeline(handoffs + 4 * i, 1).initialize(WARPGROUP, 1 + BULK)  # see `send`
+                make_pipeline(handoffs + 4 * i + 2, 1).initialize(WARPGROUP)
         base = tmem.allocate(allocation, warp, QUERY_LOADER)
 
         number = ptx.select(warp < MMA_WARP, warp >> 2, warp & 1)
-        address, handoff = (
-            base + number * tmem.CONSUMER_COLUMNS,
-            make_pipeline(handoffs + 2 * number, 1),
-        )
-        consumer = Consumer(number, address, handoff, messages[None, number])
+        pipelines = [make_pipeline(handoffs + 4 * number + i, 1) for i in (0, 2)]
+        address = base + number * CONSUMER_COLUMNS
+        consumer = Consumer(number, address, *pipelines, messages[None, number])
         if warp < MMA_WARP:
-            cute.arch.setmaxregister_increase(CONSUMER_REGISTERS)
+            cute.arch.setmaxregister_increase(self.products.consumer_registers)
             self.attend(self.products.rescaled(p), feed, consumer, (warp & 3) * 32)
             tmem.sync_threads()
         else:
-            cute.arch.setmaxregister_decrease(PRODUCER_REGISTERS)
+            cute.arch.setmaxregister_decrease(self.products.producer_registers)
             if warp < SPAN_LOADER:
                 self.issue(feed, consumer)
             elif warp == SPAN_LOADER:
                 tile_producer.produce_spans(p, feed, CONSUMERS, self.products)
-            else:
-                tile_producer.load_queries(
-                    p, feed, [Int32(i) for i in range(CONSUMERS)], self.products
-                )
+            elif warp == QUERY_LOADER:
+                consumers = [Int32(i) for i in range(CONSUMERS)]
+                tile_producer.load_queries(p, feed, consumers, self.products)
+            elif const_expr(self.products.quantized):
+                tile_producer.dequantize_spans(p, feed, self.products, warp & 3)
             tmem.sync_threads()
             if warp == QUERY_LOADER:
                 tmem.free(base)
@@ -150,9 +160,13 @@ class Kernel:
                     tmem.commit(query_pipeline.empty(0))
                 pipeline.wait_full(block_turn + 1)
                 if taken:
-                    tmem.await_consumer(consumer.handoff, sent)
                     value = feed.tile(block_turn + 1, self.products)
-                    self.products.weigh_values(consumer.address, value, sent - first > 1)
+                    tmem.await_consumer(consumer.early, sent - turn)  # a span's end has none
+                    self.products.weigh_values(
+                        consumer.address, value, self.early_keys, sent - first > 1
+                    )
+                    tmem.await_consumer(consumer.handoff, sent)
+                    self.products.weigh_values(consumer.address, value, self.late_keys, True)
                 tmem.commit(pipeline.empty(block_turn + 1))
                 block_turn += 2
             self.send(consumer, Int32(-1))
@@ -181,8 +195,7 @@ class Kernel:
         while feed.await_steps(turn) >= 0:
             visible = [warp_tile.visible(p, feed.read_span(turn)) for warp_tile in warp_tiles]
             rows = [
-                TensorRows(at + tmem.ACC_O, *online_softmax.empty_state(), columns)
-                for at in addresses
+                TensorRows(at + ACC_O, *online_softmax.empty_state(), columns) for at in addresses
             ]
             first = received
             while self.receive(consumer, received) >= 0:
@@ -223,12 +236,21 @@ class Kernel:
             consumer.message[MASK_WORDS],
         )
         holes = consumer.message[MASK_WORDS + 1] >> HOLES_SHIFT
+        wanted = [warp_tile.wanted(low, high) for warp_tile in warp_tiles]
         for i in WARP_TILES:
             limits = [keys - block * size for keys in visible[i]]
-            wanted = warp_tiles[i].wanted(low, high)
-            online_softmax.softmax_step(rows[i], scores[i], wanted, limits, holes, p.scale_log2)
-            tmem.store_weights(addresses[i], scores[i], self.products.values.dtype)
-        tmem.await_stores()
+            online_softmax.prepare_step(rows[i], scores[i], wanted[i], limits, holes, p.scale_log2)
+
+        def write(keys: range) -> None:
+            dtype = self.products.values.dtype
+            for i in WARP_TILES:
+                words = weigh_columns(rows[i], scores[i], wanted[i], p.scale_log2, keys, dtype)
+                tmem.store_operand(addresses[i] + keys.start // 2, words)
+            tmem.await_stores()
+
+        write(self.early_keys)
+        tmem.hand_over(consumer.early)
+        write(self.late_keys)
 
     @cute.jit
     def finish(

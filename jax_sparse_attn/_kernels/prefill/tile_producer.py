@@ -10,6 +10,7 @@ from ..cache.block_loads import locate_parts
 from ..cache.pages import Chunk
 from ..cache.tiles import SwizzledTiles
 from ..hardware import ptx
+from ..hardware.cta import WARPGROUP
 from ..hardware.pipeline import Pipeline, make_pipeline
 from ..hardware.swizzle import SWIZZLE_CHANNELS
 from ..hardware.tma import load_box
@@ -164,7 +165,7 @@ def _load_steps(p: AttendTiles, feed: Feed, span: Span, turn: Int32, tiles: Cons
         if lane < words:
             feed.steps[lane, pipeline.stage(turn)] = word
         _load_tile(p, feed, "key", turn, parts, tiles)
-        if const_expr(tiles.quantized):  # the other warps are busy dequantizing
+        if const_expr(tiles.loaders_dequantize):  # so they have no time for this
             pipeline.wait_empty(turn + 1)
             _load_tile(p, feed, "value", turn + 1, parts, tiles)
         word = following
@@ -186,13 +187,13 @@ def _load_values(p: AttendTiles, feed: Feed, span: Span, turn: Int32, tiles: Con
 def _dequantize_steps(
     p: AttendTiles,
     feed: Feed,
-    span: Span,
+    steps: Int32,
     turn: Int32,
     tiles: Constexpr,
     warp: Int32,
     warps: Constexpr,
 ) -> None:
-    for _ in cutlass.range(span.steps, unroll=1):
+    for _ in cutlass.range(steps, unroll=1):
         for i in range_constexpr(2):
             target = {("key", "value")[i]: feed.tile(turn + i, tiles)}
             block_loads.dequantize(
@@ -232,13 +233,26 @@ def load_queries(p: AttendTiles, feed: Feed, consumers: list[Int32], tiles: Cons
             feed.query_pipeline(consumers[c]).wait_empty(turn)
             with cute.arch.elect_one():
                 _load_consumer_queries(p, feed, span, consumers[c], tiles)
-        if const_expr(tiles.quantized):
+        if const_expr(tiles.loaders_dequantize):
             warps = feed.query_barriers.shape[1] // len(consumers)
-            _dequantize_steps(p, feed, span, block_turn, tiles, consumers[0], warps)
+            _dequantize_steps(p, feed, span.steps, block_turn, tiles, consumers[0], warps)
         elif consumers[0] == 0:
             _load_values(p, feed, span, block_turn, tiles)
         block_turn += 2 * span.steps
         turn += 1
+
+
+@cute.jit
+def dequantize_spans(p: AttendTiles, feed: Feed, tiles: Constexpr, warp: Int32) -> None:
+    """The whole life of one warp of a warpgroup that only dequantizes."""
+    turn, block_turn = Int32(0), Int32(0)
+    steps = feed.await_steps(turn)
+    while steps >= 0:
+        feed.span_pipeline.release(turn)
+        _dequantize_steps(p, feed, steps, block_turn, tiles, warp, WARPGROUP)
+        block_turn += 2 * steps
+        turn += 1
+        steps = feed.await_steps(turn)
 
 
 def _load_consumer_queries(

@@ -50,4 +50,5 @@ class Tokens(NamedTuple):
     d_scores: Address = None  # [work item, padded_top_k / 16, D_SCORE_BYTES]
     d_query: Address = None
     key_sums: Address = None  # float32 [B * S, H], laid out as in hardware/fragments.py
-    row_factors: Address = None  # float32 [B], or null: they undo the cotangents' scaling
+    boosts: Address = None  # float32 [B], or null: powers of two for the gradients of scores
+    row_factors: Address = None  # their inverses

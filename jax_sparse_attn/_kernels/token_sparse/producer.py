@@ -6,7 +6,6 @@ entries count, and where in the list the next chunk starts, or -1 after the work
 item's first chunk is always sent, and the others only if some entry counts.
 """
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import cutlass
@@ -17,7 +16,7 @@ from ..hardware.cta import WARPGROUP
 from ..hardware.pipeline import Pipeline, arrive_after_copies, copy_arrivals
 from ..hardware.swizzle import chunk_offset, swizzled_tile
 from ..variant import Variant
-from .params import CHUNK, D_SCORE_BYTES, HEADS, Tokens
+from .params import CHUNK, HEADS, Tokens
 
 GATHERERS = copy_arrivals(WARPGROUP) + WARPGROUP  # arrivals that fill a stage: copies, and stores
 READERS = 2 * WARPGROUP  # arrivals that free one
@@ -93,12 +92,6 @@ def rescaled(p: Tokens) -> Tokens:
     """The parameters, with any traced factor in both scales."""
     scale, scale_log2 = (ptx.times_factor(x, p.scale_factor) for x in (p.scale, p.scale_log2))
     return p._replace(scale=scale, scale_log2=scale_log2)
-
-
-def d_scores_address(p: Tokens, work_item: Int32, first_entry: Int32) -> Int64:
-    """Of this lane's share of the first matrix."""
-    block = (Int64(work_item) * p.padded_top_k + first_entry) >> 4
-    return p.d_scores + block * D_SCORE_BYTES + 16 * ptx.fresh("laneid")
 
 
 def copy_rows(
@@ -234,9 +227,3 @@ class TokenKernel(ptx.Static):
             copy_rows(
                 p.key_value + 16 * chunk, token, self.head_dim, target, CHUNK, self.head_dim // 64
             )
-
-
-def transpose(words: Sequence[Int32]) -> list[Int32]:
-    """A left operand of 16 x 16."""
-    text = "movmatrix.sync.aligned.m8n8.trans.b16 $0, $1;"
-    return [ptx.asm(text, words[i], outputs=[Int32])[0] for i in (0, 2, 1, 3)]

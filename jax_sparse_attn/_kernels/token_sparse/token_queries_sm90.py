@@ -13,12 +13,11 @@ from ..hardware.cta import WARPGROUP
 from ..hardware.pipeline import make_pipeline
 from ..hardware.swizzle import transposed
 from ..variant import Variant
-from . import producer, token_softmax
-from .params import CHUNK, D_SCORE_BYTES, MATRIX_BYTES, Tokens
+from . import d_scores, producer, token_softmax
+from .params import Tokens
 from .producer import Feed, TokenKernel
 
 STAGES = 6
-PREFETCH = 4 * CHUNK  # entries ahead, into L2
 REGISTERS = {2: (216, 72), 3: (152, 56)}  # by consumers: for each, and for the gather
 
 
@@ -56,30 +55,21 @@ class Kernel(TokenKernel):
                 turn = self.gather_chunks(p, feed, turn, producer.locate_work_item(p, index))
             cute.arch.cp_async_wait_group(0)
 
-    def read_d_scores(
-        self, p: Tokens, work_item: Int32, entry: Int32, warp: Int32
-    ) -> list[list[Int32]]:
-        source = producer.d_scores_address(p, work_item, entry) + (warp & 3) * MATRIX_BYTES
-        for i in range(2):
-            later = source + (PREFETCH // 16 + i) * D_SCORE_BYTES
-            ptx.prefetch_if((warp < 4) & (entry >= 0) & (entry + PREFETCH < p.padded_top_k), later)
-        return [ptx.load_words_if(entry >= 0, source + i * D_SCORE_BYTES) for i in range(2)]
-
     @cute.jit
     def add(self, p: Tokens, feed: Feed, warp: Int32) -> None:
         channels = self.head_dim // self.consumers
         turn, (first, end, stride) = Int32(0), producer.work_item_range(p)
         for index in cutlass.range(first, end, stride, unroll=1):
             sums, entry = fragments.zeros(channels), Int32(0)
-            stored = self.read_d_scores(p, index, entry, warp)
+            stored = d_scores.read_chunk(p, index, entry, 16 * (warp & 3), warp < 4)
             while entry >= 0:
-                d_scores = [word for matrix in stored for word in producer.transpose(matrix)]
+                words = d_scores.by_heads(stored)
                 feed.pipeline.wait_full(turn)
                 ptx.fence_async_proxy()
                 entry = feed.read_words(turn)[1]
-                stored = self.read_d_scores(p, index, entry, warp)
+                stored = d_scores.read_chunk(p, index, entry, 16 * (warp & 3), warp < 4)
                 keys = self.chunk(feed, turn, (warp >> 2) * channels, channels)
-                wgmma.start(sums, d_scores, transposed(keys), accumulate=True)
+                wgmma.start(sums, words, transposed(keys), accumulate=True)
                 wgmma.wait()
                 feed.pipeline.release(turn)
                 turn += 1

@@ -9,20 +9,16 @@ Their products with KV, Q and dO would need more registers and shared memory tha
 One more pipeline passes each thread's weights to the same thread of the second warpgroup.
 """
 
-from typing import Any
-
 import cutlass
 from cutlass import Constexpr, Float32, Int32, Int64, const_expr, cute
 from cutlass.memory import SmemAllocator
 
-from ..attention import masks, online_softmax
-from ..gradients.params import STATISTICS_BYTES
 from ..hardware import cta, fragments, ptx, wgmma
 from ..hardware.cta import WARPGROUP
 from ..hardware.pipeline import Pipeline, make_pipeline
 from ..variant import Variant
-from . import producer
-from .params import CHUNK, D_SCORE_BYTES, HEADS, MATRIX_BYTES, VALUE_DIM, Tokens
+from . import d_scores, producer
+from .params import CHUNK, HEADS, VALUE_DIM, Tokens
 from .producer import Feed, TokenKernel
 
 STAGES, WEIGHT_STAGES = 6, 2
@@ -73,14 +69,6 @@ class Kernel(TokenKernel):
                 turn = self.gather_chunks(p, feed, turn, work_item)
             cute.arch.cp_async_wait_group(0)
 
-    def statistics(self, p: Tokens, index: Int32, first_row: Int32) -> list[list[Float32]]:
-        """The bias, the delta and the share, each for both halves."""
-        rows = producer.locate_work_item(p, index).rows(p, first_row)
-        at = [p.statistics + STATISTICS_BYTES * Int64(row - p.first_slot * p.heads) for row in rows]
-        return [
-            [ptx.load_if(rows[h] >= 0, at[h] + 4 * i, Float32(0)) for h in (0, 1)] for i in range(3)
-        ]
-
     @cute.jit
     def hold(
         self,
@@ -93,11 +81,11 @@ class Kernel(TokenKernel):
         width, skipped = (self.head_dim, 0) if const_expr(is_first) else (VALUE_DIM, 2)
         turn, sent, (first, end, stride) = Int32(0), Int32(0), producer.work_item_range(p)
         for index in cutlass.range(first, end, stride, unroll=1):
-            statistics = self.statistics(p, index, first_row)
+            statistics = d_scores.read_statistics(p, index, first_row, self.dtype)
             tile = self.await_heads(feed, turn + skipped, first_row)
             held = self.read_heads(tile, first_row, range(0, width, 16))
             self.release_heads(feed, turn + skipped, first_row)
-            start = producer.d_scores_address(p, index, Int32(0)) + (first_row >> 4) * MATRIX_BYTES
+            start = d_scores.address(p, index, Int32(0), first_row)
             entry = Int32(0)
             turn += 4
             while entry >= 0:
@@ -105,7 +93,7 @@ class Kernel(TokenKernel):
                 ptx.fence_async_proxy()
                 products = fragments.accumulator(CHUNK)
                 wgmma.start(products, held, self.chunk(feed, turn, 0, width))
-                target = start + Int64(entry) * (D_SCORE_BYTES // 16)
+                target = d_scores.after(start, entry)
                 counted, entry = feed.read_words(turn)
                 wgmma.wait()
                 feed.pipeline.release(turn)
@@ -116,58 +104,24 @@ class Kernel(TokenKernel):
                 )
                 mine += 16 * (ptx.fresh("tid.x") & 127)
                 if const_expr(is_first):
-                    self.weigh(p, products, counted, statistics, weight_pipeline, sent, mine)
-                    self.write(target + 4 * MATRIX_BYTES, products)
+                    d_scores.recompute_weights(p, products, counted, statistics)
+                    self.send(products, weight_pipeline, sent, mine)
+                    d_scores.write_weights(target, products, statistics, self.dtype)
                 else:
-                    self.d_score(p, products, statistics, weight_pipeline, sent, mine)
-                    self.write(target, products)
+                    weights = self.receive(weight_pipeline, sent, mine)
+                    d_scores.write_d_scores(p, target, weights, products, statistics, self.dtype)
                 turn += 1
                 sent += 1
 
-    def weigh(
-        self,
-        p: Tokens,
-        scores: cute.Tensor,
-        counted: Int32,
-        statistics: Any,
-        pipeline: Pipeline,
-        turn: Int32,
-        mine: Int32,
-    ) -> None:
-        biases, _, shares = statistics
-        biases = online_softmax.biases_from_lse(scores, p.scale_log2, biases)
-        online_softmax.exponentiate(scores, p.scale_log2, biases)
-        masks.hide_entries(scores, counted, 0.0)
-        words = fragments.round_weights(scores, self.dtype)
+    def send(self, weights: cute.Tensor, pipeline: Pipeline, turn: Int32, mine: Int32) -> None:
+        words = fragments.round_weights(weights, self.dtype)
         pipeline.wait_empty(turn)
         for i in range(2):
             ptx.store_shared(mine + i * WEIGHT_BYTES // 2, words[4 * i : 4 * i + 4])
         pipeline.publish(turn)
-        for i in range(cute.size(scores)):
-            scores[i] *= shares[i // 2 % 2]
 
-    def d_score(
-        self,
-        p: Tokens,
-        d_weights: cute.Tensor,
-        statistics: Any,
-        pipeline: Pipeline,
-        turn: Int32,
-        mine: Int32,
-    ) -> None:
-        """dS carries the scale, because dKV adds its product to that of P."""
-        _, deltas, shares = statistics
+    def receive(self, pipeline: Pipeline, turn: Int32, mine: Int32) -> list[Float32]:
         pipeline.wait_full(turn)
-        words = [
-            word for i in range(2) for word in ptx.load_shared(mine + i * WEIGHT_BYTES // 2, 4)
-        ]
+        halves = [ptx.load_shared(mine + i * WEIGHT_BYTES // 2, 4) for i in range(2)]
         pipeline.release(turn)
-        for i, weight in enumerate(ptx.unpack(self.dtype, words)):
-            d_score = p.scale * weight * (shares[i // 2 % 2] * d_weights[i] - deltas[i // 2 % 2])
-            d_weights[i] = ptx.select(weight == 0.0, 0.0, d_score)  # a row without keys may be NaN
-
-    def write(self, target: Int64, warp_tile: cute.Tensor) -> None:
-        words = fragments.round_weights(warp_tile, self.dtype)
-        for i in range(2):
-            matrix = producer.transpose(words[4 * i : 4 * i + 4])
-            ptx.store_if(True, target + i * D_SCORE_BYTES, matrix, ".cs")
+        return ptx.unpack(self.dtype, halves[0] + halves[1])

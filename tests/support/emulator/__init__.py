@@ -27,7 +27,7 @@ from support.launches import check_tensor_maps
 from support.poison import poisoned_results
 
 TENSOR_CORE = -(1 << 31)  # in Schedule.slow_warps
-_CTA_BYTES = 560 * 1024  # room for a Cta, see state.h
+_CTA_BYTES, _SLOTS = 560 * 1024, 128  # room for a Cta, and the most of them; see state.h
 _HERE = Path(__file__).parent
 _LAUNCH = Program._add_launch
 MODEL = (_HERE / "model.cu").read_text()
@@ -41,7 +41,7 @@ class Schedule(NamedTuple):
     timeout_ms: int = 60_000  # a CTA that lives longer traps
     drop_line: int = 0  # fault injection: the wait on this PTX line does nothing
     reorder: bool = False  # products run as late, and as far out of order, as PTX allows
-    ctas: int = 24  # fewer than a GPU's SMs, so that each CTA takes many tiles
+    ctas: int = 24  # of a persistent grid: fewer than a GPU's SMs, so that each takes many tiles
 
 
 def _compile(*command):
@@ -86,9 +86,11 @@ def launch_stand_in(program, kernel, ctas, values, ptx, schedule, model=MODEL):
         fields = [(name, Annotated[Any, kind]) for name, kind in kinds.items()]
         variant = dataclasses.replace(variant, signature=NamedTuple("Emulated", fields))
         manifest["threads"] += ENGINE_THREADS
-        shape = jax.ShapeDtypeStruct((schedule.ctas, _CTA_BYTES), jnp.uint8)
-        ctas, state = min(ctas, schedule.ctas), program.add_result("state", shape)
-        values = values | schedule._asdict() | {"state": state}
+        ctas = min(ctas, schedule.ctas) if manifest["ctas_per_sm"] else ctas
+        slots = min(ctas, _SLOTS)
+        shape = jax.ShapeDtypeStruct((slots, _CTA_BYTES), jnp.uint8)
+        state = program.add_result(f"state{slots}", shape)
+        values = values | schedule._asdict() | {"state": state, "ctas": slots}
     kernel = installed.Kernel(dataclasses.replace(variant, arch="sm_90a"), manifest, _HERE)
     installed.register_cubin(_native, kernel, cubin)
     _LAUNCH(program, kernel, ctas, values)

@@ -303,13 +303,30 @@ __device__ void fill(void* memory, uint32_t bytes, uint32_t value) {
   }
 }
 
+__device__ uint32_t taken[kSlots];
+
+// A grid may have more blocks than there are states, so a block waits for a free one.
+__device__ uint32_t take_slot(uint32_t capacity) {
+  volatile uint32_t& slot = *reinterpret_cast<uint32_t*>(sm100_smem);
+  if (threadIdx.x == 0) {
+    uint32_t tried = block() % capacity;
+    while (atomicCAS(&taken[tried], 0, 1)) tried = (tried + 1) % capacity;
+    __threadfence();
+    slot = tried;
+  }
+  __syncthreads();
+  const uint32_t mine = slot;
+  __syncthreads();
+  return mine;
+}
+
 }  // namespace
 
 // Run by every thread first; returns the state that all other hooks take.
 HOOK Cta* sm100_enter(Cta* ctas, uint32_t capacity, uint32_t slow_warps, uint32_t stall_us,
                       uint32_t timeout_ms, uint32_t drop_line, uint32_t reorder) {
-  if (block() >= capacity) fail("more blocks than the emulator has room for", 0, capacity);
-  Cta& cta = ctas[block()];
+  const uint32_t slot = take_slot(capacity);
+  Cta& cta = ctas[slot];
   fill(cta.cell, sizeof(cta.cell), kPoison);
   fill(&cta.control, sizeof(Control), 0);
   fill(sm100_smem, smem_bytes(), kPoison);  // an earlier launch's data could hide a missing wait
@@ -317,6 +334,7 @@ HOOK Cta* sm100_enter(Cta* ctas, uint32_t capacity, uint32_t slow_warps, uint32_
   __syncthreads();
   if (threadIdx.x == 0) {
     cta.schedule = {slow_warps, stall_us, timeout_ms, drop_line, reorder};
+    cta.slot = slot;
     cta.threads = blockDim.x - 32 * kEngineWarps;
     cta.control.deadline = now() + 1000000ull * timeout_ms;
   }
@@ -351,8 +369,12 @@ HOOK void sm100_engine(Cta& cta) {
     __nanosleep(200);
   }
   if (cluster_phases) asm volatile("barrier.cluster.wait;" ::: "memory");
-  if (quarter == 0 && lane() == 0) {
+  __syncwarp();
+  if (lane() == 0 && Atomic(c.engines_done).fetch_add(1, kAcqRel) == kEngineWarps - 1) {
     if (const uint32_t leaked = acquire(c.allocated)) fail("tensor memory leaked", 0, leaked);
+    const uint32_t slot = cta.slot;
+    __threadfence();
+    atomicExch(&taken[slot], 0);
   }
 }
 

@@ -1,4 +1,4 @@
-// The model's state: one Cta per block, in a buffer that the launch provides.
+// The model's state: one Cta per running block, in a buffer that the launch provides.
 #pragma once
 #include <stdint.h>
 
@@ -7,6 +7,7 @@ namespace sm100 {
 constexpr uint32_t kLanes = 128, kColumns = 512;
 constexpr uint32_t kEngineWarps = 4;  // extra warps per CTA that play the tensor core
 constexpr uint32_t kQueues = 8;       // threads of a CTA that may issue products
+constexpr uint32_t kSlots = 128;      // the most Ctas in a buffer
 constexpr uint32_t kQueueSlots = 64, kPendingStores = 32;
 
 // Mirrored by Schedule in __init__.py, which explains the fields.
@@ -42,7 +43,7 @@ struct Region {
 // Zeroed on entry.
 struct Control {
   uint64_t deadline;
-  uint32_t exited, cluster_arrivals;
+  uint32_t exited, engines_done, cluster_arrivals;
   uint32_t allocated, freed;  // one bit per 32 columns
   uint32_t relinquished;
   Queue queues[kQueues];
@@ -56,6 +57,7 @@ struct alignas(128) Cta {
   Control control;
   Schedule schedule;
   uint32_t threads;  // the kernel's own block size
+  uint32_t slot;     // in the buffer
 };
 
 static_assert(sizeof(Cta) <= 560 * 1024, "update _CTA_BYTES in __init__.py");

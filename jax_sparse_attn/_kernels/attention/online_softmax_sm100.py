@@ -1,0 +1,42 @@
+"""The end of an online softmax step with SM100's arithmetic, which takes two floats at once."""
+
+from collections.abc import Sequence
+
+from cutlass import Boolean, Float32, Int32, cute
+
+from ..hardware import ptx
+from ..hardware.fragments import HALVES
+from .products_sm100 import TensorRows
+
+Pair = Sequence[Float32]
+
+
+def _packed(operation: str, *pairs: Pair) -> list[Float32]:
+    names = [f"x{i + 1}" for i in range(len(pairs))]
+    packs = " ".join(f"mov.b64 {x}, {ptx.operands(2 + 2 * i, 2)};" for i, x in enumerate(names))
+    compute = f"{operation}.rn.f32x2 x0, {', '.join(names)};"
+    text = f"{{ .reg .b64 x<4>; {packs} {compute} mov.b64 {{$0, $1}}, x0; }}"
+    return ptx.asm(text, *(x for pair in pairs for x in pair), outputs=[Float32] * 2, pure=True)
+
+
+def weigh_columns(
+    rows: TensorRows,
+    scores: cute.Tensor,
+    wanted: Sequence[Boolean],
+    scale_log2: Float32,
+    columns: range,
+    dtype: type,
+) -> list[Int32]:
+    """`online_softmax.weigh` for some columns. Returns their weights as a left operand."""
+    biases = [ptx.select(wanted[half], rows.bias[half], -ptx.INF) for half in HALVES]
+    words: list[Int32] = []
+    sums: dict[int, Pair] = {}
+    for i in range(columns.start // 2, columns.stop // 2, 2):
+        half = i // 2 % 2
+        exponents = _packed("fma", (scores[i], scores[i + 1]), [scale_log2] * 2, [biases[half]] * 2)
+        weights = [ptx.exp2(exponent) for exponent in exponents]
+        sums[half] = _packed("add", sums[half], weights) if half in sums else weights
+        words += ptx.pack(dtype, weights)
+    for half in HALVES:
+        rows.row_sum[half] += sums[half][0] + sums[half][1]
+    return words

@@ -1,0 +1,84 @@
+"""The arithmetic of the indexer's loss, on a warp tile of pairs against a block of keys.
+
+The teacher's heads come one after another, so their mean is an element-wise sum in registers.
+
+With both softmaxes' lse given, a key adds p * log(p / q) - p + q to the loss. Over all keys the
+last two terms cancel, and with them each key's own derivative is the true one, q - p.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from cutlass import Float32, Int32, Int64, cute
+
+from ..attention import masks, online_softmax
+from ..gradients.work_items import Row, WorkItem
+from ..hardware import fragments, ptx
+from ..hardware.fragments import HALVES
+from .params import IndexLoss
+
+
+def with_one_head(p: IndexLoss, work_item: WorkItem) -> WorkItem:
+    """All key-value heads share the index keys, and so the sums of their gradients."""
+    head_row, key = ptx.divide(work_item.first_key_slot, p.keys)
+    return work_item._replace(first_key_slot=ptx.divide(head_row, p.kv_heads)[0] * p.keys + key)
+
+
+def of_halves(value: Int32) -> list[Int32]:
+    """Lane i has the value for the warp tile's row i."""
+    return [cute.arch.shuffle_sync(value, (ptx.fresh("laneid") >> 2) + 8 * h) for h in HALVES]
+
+
+def rows_of_halves(pair: Row) -> list[Row]:
+    return [Row(*row) for row in zip(*map(of_halves, pair), strict=True)]
+
+
+def _numbers(array: Int64, rows: Sequence[Int32], step: Any = 1, at: Any = 0) -> list[Float32]:
+    return [ptx.load_if(r >= 0, array + 4 * Int64(r * step + at), Float32(0)) for r in rows]
+
+
+def head_lse(p: IndexLoss, queries: Sequence[Int32], head: Int32) -> list[Float32]:
+    return _numbers(p.teacher_lse, queries, p.teacher_heads, head)
+
+
+def add_head(p: IndexLoss, total: cute.Tensor, scores: cute.Tensor, lse: list[Float32]) -> None:
+    """Add one head's weights, unmasked."""
+    biases = [-ptx.LOG2_E * x for x in lse]
+    biases = online_softmax.biases_from_lse(scores, p.teacher_scale_log2, biases)
+    for i in range(cute.size(total)):
+        total[i] += ptx.exp2(scores[i] * p.teacher_scale_log2 + biases[i // 2 % 2])
+
+
+def normalize(p: IndexLoss, teacher: cute.Tensor, logits: cute.Tensor, rows: list[Row]) -> None:
+    """Make them p and log2(q), which are 0 and -inf for hidden keys."""
+    lse = _numbers(p.student_lse, [row.query for row in rows])
+    scale_log2 = ptx.times_factor(p.student_scale_log2, p.index_scale_factor)
+    share, limits = 1.0 / Float32(p.teacher_heads), [row.limit for row in rows]
+    biases = [-ptx.LOG2_E * x for x in lse]
+    biases = online_softmax.biases_from_lse(logits, scale_log2, biases)
+    for i in range(cute.size(teacher)):
+        teacher[i] *= share
+        logits[i] = logits[i] * scale_log2 + biases[i // 2 % 2]
+    masks.hide_columns(teacher, limits, Int32(0), 0.0)
+    masks.hide_columns(logits, limits, Int32(0), -ptx.INF)
+
+
+def write_losses(p: IndexLoss, teacher: cute.Tensor, logits: cute.Tensor, rows: list[Row]) -> None:
+    for half, row in enumerate(rows):
+        loss = Float32(0)
+        for i in fragments.elements(teacher, half):
+            divergence = teacher[i] * (ptx.log2(teacher[i]) - logits[i]) * (1 / ptx.LOG2_E)
+            divergence = ptx.select(teacher[i] < 1e-37, 0.0, divergence)
+            loss += divergence + ptx.exp2(logits[i]) - teacher[i]
+        entry = Int64(row.query - row.statistics) * p.top_k + row.sums
+        leader = (row.limit > 0) & (cute.arch.lane_idx() & 3 == 0)
+        ptx.store_if(leader, p.losses + 4 * entry, [fragments.quad_sum(loss)])
+
+
+def d_scores(
+    p: IndexLoss, teacher: cute.Tensor, logits: cute.Tensor, rows: list[Row], dtype: Any
+) -> list[Int32]:
+    """As a left operand."""
+    d_loss, size = _numbers(p.d_loss, [row.query for row in rows]), cute.size(teacher)
+    values = [(ptx.exp2(logits[i]) - teacher[i]) * d_loss[i // 2 % 2] for i in range(size)]
+    return ptx.pack(dtype, values)
