@@ -11,8 +11,9 @@ from typing import NamedTuple
 
 import machine_code
 from hot_loops import STEPS, Step
-from jax_sparse_attn._cuda.runtime.installed import KERNELS
 from machine_code import Instruction
+
+from jax_sparse_attn._cuda.runtime.installed import KERNELS
 
 # For one SM and clock.
 MULTIPLY_ADDS = {"sm_90a": 2048, "sm_100f": 4096, "sm_103a": 4096}

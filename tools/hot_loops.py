@@ -14,21 +14,24 @@ class Step(NamedTuple):
     loops: Sequence[tuple[Sequence[int], Mapping[str, int]]]
 
 
-def _forward(quantized: bool) -> Step:
+def _forward(bits: int) -> Step:
     """256 rows and a block. TMA pads the rows of NVFP4 to those of fp8."""
+    parts = 1 if bits == 16 else 2
     loops: list[tuple[Sequence[int], Mapping[str, int]]] = [
-        (range(8), {"LDTM": 2, EXP: 128}),
-        (range(8, 10), {"UTCBAR": 3, PRODUCT: 16}),
+        (range(8), {"LDTM": 2 * parts, EXP: 128}),
+        (range(8, 10), {"UTCBAR": 2 + parts, PRODUCT: 8 + 8 * parts}),
     ]
-    if quantized:
-        loops.append((range(12, 16), {"SYNCS.ARRIVE": 2, r"STS\.128": 32}))
-    return Step(4 * CUBE, TILE_BYTES * (2 - quantized), loops)
+    if bits < 16:
+        loops.append((range(12, 16), {"SYNCS.ARRIVE": 2, r"LDS\.128": 2 * bits, r"STS\.128": 32}))
+    return Step(4 * CUBE, 2 * TILE_BYTES // parts, loops)
 
 
 def _loss() -> Step:
     """128 pairs, a block and one of the teacher's heads."""
     heads = (range(8), {"LDTM": 1, EXP: 64, "STG|RED": 0})
-    return Step(CUBE, 0, [heads, ([8], {"UTCBAR": 2, PRODUCT: 8}), ([10, 11], {"ARRIVES": 1, COPY: 32})])
+    return Step(
+        CUBE, 0, [heads, ([8], {"UTCBAR": 2, PRODUCT: 8}), ([10, 11], {"ARRIVES": 1, COPY: 32})]
+    )
 
 
 def _chunk(channels: int, *loops: tuple[Sequence[int], Mapping[str, int]]) -> Step:
@@ -50,12 +53,14 @@ STEPS = {
     ),
     # 256 rows and 128 keys, in a step that changes every warp's candidates.
     "sm_100f/score_blocks.sm100.bfloat16.h128": Step(
-        2 * CUBE, TILE_BYTES, [(range(16), {"LDTM": 2, "SHFL": 4}), ([16], {"UTCBAR": 3, PRODUCT: 16})]
+        2 * CUBE,
+        TILE_BYTES,
+        [(range(16), {"LDTM": 2, "SHFL": 4}), ([16], {"UTCBAR": 3, PRODUCT: 16})],
     ),
-    "sm_100f/attend_tiles.sm100.bfloat16.h128.b128": _forward(False),
-    "sm_100f/attend_tiles.sm100.bfloat16.h128.b128.fp8": _forward(True),
-    "sm_100f/attend_tiles.sm100.bfloat16.h128.b128.nvfp4": _forward(True),
-    "sm_103a/attend_tiles.sm100.bfloat16.h128.b128": _forward(False),
+    "sm_100f/attend_tiles.sm100.bfloat16.h128.b128": _forward(16),
+    "sm_100f/attend_tiles.sm100.bfloat16.h128.b128.fp8": _forward(8),
+    "sm_100f/attend_tiles.sm100.bfloat16.h128.b128.nvfp4": _forward(4),
+    "sm_103a/attend_tiles.sm100.bfloat16.h128.b128": _forward(16),
     "sm_100f/index_loss.sm100.bfloat16.h128.b128.i128": _loss(),
     "sm_103a/index_loss.sm100.bfloat16.h128.b128.i128": _loss(),
     "sm_100f/attend_tokens.sm100.bfloat16.h576": _chunk(

@@ -10,9 +10,8 @@ from typing import NamedTuple
 import nvidia
 
 _LABEL = r"^(?P<label>\.L_\w+):"
-_INSTRUCTION = (
-    r"/\*\w{4,}\*/\s+(?P<guard>@\S+\s+)?(?P<op>[\w.]+)(?P<operands>[^;]*);.*\n\s*/\* (?P<high>0x\w+)"
-)
+_TEXT = r"/\*\w{4,}\*/\s+(?P<guard>@\S+\s+)?(?P<op>[\w.]+)(?P<operands>[^;]*);"
+_INSTRUCTION = _TEXT + r".*\n\s*/\* (?P<high>0x\w+)"  # the upper 64 bits are on the next line
 
 
 class Instruction(NamedTuple):
@@ -31,6 +30,7 @@ def parse(listing: str) -> list[Instruction]:
             labels[line["label"]] = len(code)
             continue
         op, operands = line["op"], [operand.strip() for operand in line["operands"].split(",")]
+        op = "NOP" if (line["guard"] or "").strip() == "@!PT" else op  # ptxas pads fences so
         conditional = line["guard"] or len(operands) > 1
         leaves = re.match("BRA|EXIT|RET|BPT", op) and not conditional
         successors = [] if leaves else [len(code) + 1]
@@ -44,7 +44,8 @@ def parse(listing: str) -> list[Instruction]:
 
 def read(cubin: Path) -> list[Instruction]:
     [tool] = [path for root in nvidia.__path__ for path in Path(root).glob("cu*/bin/nvdisasm")]
-    return parse(subprocess.check_output([tool, "-c", "-hex", cubin], text=True))
+    command = tool, "-c", "-hex", cubin
+    return parse(subprocess.run(command, capture_output=True, text=True, check=True).stdout)
 
 
 def usual_lap(code: Sequence[Instruction], marks: Mapping[str, int]) -> list[int]:

@@ -1,5 +1,6 @@
 """Launch block selection: sweeps over the keys, each followed by a merge."""
 
+import dataclasses
 import itertools
 
 import jax
@@ -12,13 +13,17 @@ from .cache import Cache
 from .calls import Arrays, check_budget, check_limits
 from .problem import MAX_TOP_K
 from .runtime.program import Program
-from .runtime.target import Unsupported, find_target
+from .runtime.target import Target, Unsupported, find_target
 from .runtime.workspace import ALIGNMENT, ceil_div, lay_out
 
 BLOCK_SIZES = (64, 128)
 ENOUGH_CTAS = 528  # four for each SM of a large GPU
 LEAST_STEPS = 4  # in a split
 MAX_CHUNK_BYTES = 1 << 30
+
+
+def _tile_rows(target: Target) -> int:
+    return target.family.tiling.consumers * target.family.tiling.rows
 
 
 def select(
@@ -35,6 +40,12 @@ def select(
     target, cache, query = find_target(config), Cache(arrays), arrays["query"]
     batch, queries, heads, head_dim = query.shape
     features = dict(dtype=query.dtype.name, head_dim=head_dim, cache=cache.format)
+    capacity = NARROW if top_k <= NARROW else WIDE
+    if (
+        _tile_rows(target) * (8 * capacity + 8 + 4 * top_k) + 3 * ALIGNMENT
+        > config.max_workspace_bytes
+    ):
+        target = find_target(dataclasses.replace(config, portable=True))  # its tiles are smaller
     score, choose = target.kernel("score_blocks", **features), target.kernel("choose_blocks")
     if block_size not in BLOCK_SIZES:
         raise Unsupported(f"the kernels take block_size 64 or 128, got {block_size}")
@@ -46,9 +57,8 @@ def select(
     if 0 in (lists.size, cache.rows, cache.row_keys):
         return [jnp.full(lists.shape, -1, jnp.int32)]
 
-    assert score.variant.family
-    tile_rows = score.variant.family.tiling.consumers * score.variant.family.tiling.rows
-    row_tiles, capacity = ceil_div(queries * heads, tile_rows), NARROW if top_k <= NARROW else WIDE
+    tile_rows = _tile_rows(target)
+    row_tiles = ceil_div(queries * heads, tile_rows)
     tiles = batch * row_tiles
     budget = min(config.max_workspace_bytes, MAX_CHUNK_BYTES) - 3 * ALIGNMENT
     split_bytes, other_bytes = 8 * capacity * tile_rows, (8 + 4 * top_k) * tile_rows

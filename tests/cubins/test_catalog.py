@@ -21,7 +21,7 @@ PRODUCTS = {
     **{"score_blocks": 1, "index_loss": 1, "token_slopes": 2, "token_queries": 1, "token_keys": 1},
 }
 WITH_TMA = ("attend_tiles", "attend_strays", "attend_backward", "score_blocks")
-TENSOR_CORES = {"sm100": ("UTCHMMA", "LDTM", "STTM"), "sm90": ("HGMMA",), "portable": ("HMMA",)}
+TENSOR_CORES = {"sm100": ("UTCHMMA", "LDTM"), "sm90": ("HGMMA",), "portable": ("HMMA",)}
 ATTENTION = [variant for variant in CATALOG if variant.source_family]
 
 
@@ -35,6 +35,11 @@ def test_every_variant_is_installed_and_none_spills():
 def test_attention_uses_its_tensor_cores(variant):
     sass, family = built.sass(variant), variant.family.name
     assert [name for name in TENSOR_CORES[family] if name not in sass] == []
+    assert (
+        family == "portable"
+        or not re.search(r"\bHMMA", sass)
+        or variant.module.endswith("loss_sm90")
+    )
     assert ("UTMALDG" in sass) == (variant.family.has_tma and variant.kernel in WITH_TMA)
     if variant.cache == "nvfp4":  # whole lines would hold the next head too, and double the reads
         assert "BYPASS.LTC128B" not in sass or variant.kernel == "attend_strays"  # its queries

@@ -18,7 +18,8 @@ def variants(*families):
 
 
 def fits(variant, ptx):
-    return register_budget_fits(ptx, KERNELS[variant].manifest["registers"])
+    givers = 1 + (variant.family == SM100 and variant.cache is not None)  # the dequantizers too
+    return register_budget_fits(ptx, KERNELS[variant].manifest["registers"], givers)
 
 
 @pytest.mark.parametrize("variant", variants(SM100))

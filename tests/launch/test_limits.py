@@ -109,7 +109,7 @@ def test_any_size_is_served_or_refused(monkeypatch, draw):
         budget = log_uniform(rng, 2**36) if rng.random() < 0.5 else 2 << 30
         config = {"max_workspace_bytes": budget}
         config["deterministic_backward"] = draw is gradients and rng.random() < 0.3
-        arch = "sm_90" if draw is tokens else str(rng.choice(["sm_80", "sm_90", "sm_100"]))
+        arch = str(rng.choice(["sm_90", "sm_100"] + ["sm_80"] * (draw is not tokens)))
         function, operands = draw(rng, functools.partial(on_gpu, arch=arch, config=config))
         try:
             cuda_text(function, *operands)

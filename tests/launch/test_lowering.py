@@ -18,6 +18,7 @@ from support.lowering import (
     gradient_text,
     on_gpu,
 )
+from support.operations import every_operation
 
 
 @pytest.mark.parametrize("variant", CATALOG, ids=lambda variant: variant.name)
@@ -28,6 +29,18 @@ def test_every_variant_lowers(variant):
     assert "while" not in text  # nothing of the reference
 
 
+@pytest.mark.parametrize("gpu", ["sm_100", "sm_103"])
+@every_operation()
+def test_blackwell_borrows_nothing_but_decode(gpu, operation):
+    options = {"implementation": "cuda", "config": jsa.Config(arch=gpu)}
+    text = cuda_text(operation.step(**options), operation.arrays())
+    assert set(re.findall(r"(\w+)\.portable", text)) <= {"attend_decode"}
+    assert ".sm100" in text or operation.name in ("combine", "paged nvfp4 decode")
+    assert ("sm_103a/" in text) == (
+        gpu == "sm_103" and bool(re.search("attend_tiles|index_loss", text))
+    )
+
+
 @pytest.mark.parametrize(
     ("gpu", "default", "portable"),
     [
@@ -35,7 +48,7 @@ def test_every_variant_lowers(variant):
         ("sm_89", "sm_80/portable", "sm_80/portable"),
         ("sm_90", "sm_90a/sm90", "sm_90a/portable"),
         ("sm_100", "sm_100f/sm100", "sm_100f/portable"),
-        ("sm_103", "sm_100f/sm100", "sm_100f/portable"),
+        ("sm_103", "sm_103a/sm100", "sm_100f/portable"),
         ("sm_121", "sm_120/portable", "sm_120/portable"),
     ],
 )

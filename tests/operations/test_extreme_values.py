@@ -6,19 +6,15 @@ import numpy as np
 import pytest
 
 import jax_sparse_attn as jsa
-from jax_sparse_attn._kernels.variant import PORTABLE, SM90
+from jax_sparse_attn._kernels.variant import PORTABLE
 from support import gradient_oracle, loss_oracle, oracle, token_oracle
-from support.backends import BACKENDS, every_native
+from support.backends import BACKENDS
 from support.cases import make_case
 from support.oracle import assert_bit_equal
 
-
-def on(*families):
-    chosen = [b.as_param() for b in BACKENDS if b.family in (None, *families)]
-    return pytest.mark.parametrize("backend", chosen, indirect=True)
-
-
-with_token_kernels = on(*(b.family for b in BACKENDS if b.family != PORTABLE))
+with_token_kernels = pytest.mark.parametrize(
+    "backend", [b.as_param() for b in BACKENDS if b.family != PORTABLE], indirect=True
+)
 
 
 def normal(seed, *shape, times=1.0, dtype=jnp.bfloat16):
@@ -69,7 +65,6 @@ def test_a_lone_key_gives_its_value_exactly(backend, size, dtype, queries, share
     np.testing.assert_allclose(np.float32(output), np.float32(value[chosen]), atol=1e-7, rtol=0)
 
 
-@every_native
 @LONE
 @pytest.mark.parametrize(("queries", "shared"), [(2, True), (128, True), (128, False)])
 def test_a_lone_key_takes_the_whole_gradient(backend, size, dtype, queries, shared):
@@ -113,17 +108,13 @@ def test_a_lone_token(backend, size, dtype, top_k):
         return jsa.token_sparse_attention(*floats, lists, **backend.options()).reshape(24, 1, 512)
 
     np.testing.assert_array_equal(np.float32(attend(query, key)), np.float32(key[chosen, :, :512]))
-    if backend.family in (None, SM90):
-        cotangent = normal(3, 24, 1, 512, times=1 / 64, dtype=query.dtype)
-        d_query, d_key = map(np.float32, jax.vjp(attend, query, key)[1](cotangent))
-        noise = 2e-7 * size**2  # of the scores' gradients, which are differences of large numbers
-        assert np.abs(d_query).max() <= noise
-        np.testing.assert_allclose(
-            d_key[chosen, :, :512], np.float32(cotangent), atol=noise, rtol=0.01
-        )
+    cotangent = normal(3, 24, 1, 512, times=1 / 64, dtype=query.dtype)
+    d_query, d_key = map(np.float32, jax.vjp(attend, query, key)[1](cotangent))
+    noise = 2e-7 * size**2  # of the scores' gradients, which are differences of large numbers
+    assert np.abs(d_query).max() <= noise
+    np.testing.assert_allclose(d_key[chosen, :, :512], np.float32(cotangent), atol=noise, rtol=0.01)
 
 
-@every_native
 @pytest.mark.parametrize("size", [100, 1e6])
 def test_the_loss_of_a_student_that_agrees_on_a_lone_key(backend, size):
     query, key, _, chosen = lone_keys(size, jnp.bfloat16, 128)
@@ -147,7 +138,6 @@ def assert_near_rounding(got, want, baseline):
     )
 
 
-@every_native
 @pytest.mark.parametrize("dense", [False, True])
 @pytest.mark.parametrize("factor", [2.0**-17, 2.0**-20])
 def test_the_mean_of_the_loss_in_float16(backend, monkeypatch, dense, factor):
@@ -170,7 +160,6 @@ def test_the_mean_of_the_loss_in_float16(backend, monkeypatch, dense, factor):
     np.testing.assert_allclose(np.float64(got[0]), factor * want[1], atol=2.0**-24, rtol=0.01)
 
 
-@every_native
 @pytest.mark.parametrize(
     ("through", "sinks"), [("output", False), ("output", True), ("lse", False)]
 )
@@ -190,9 +179,11 @@ def test_small_cotangents_of_attention_in_float16(backend, through, sinks):
             assert_near_rounding(got[i][row], factor * want[i][row], factor * baseline[i][row])
 
 
-@on(SM90)
-def test_small_cotangents_of_token_attention_in_float16(backend):
-    case = token_oracle.make_token_case(queries=40, top_k=200, dtype=jnp.float16)
+@with_token_kernels
+@pytest.mark.parametrize(("heads", "head_dim"), [(64, 576), (100, 512)])
+def test_small_cotangents_of_token_attention_in_float16(backend, heads, head_dim):
+    sizes = dict(queries=40, top_k=200, heads=heads, head_dim=head_dim)
+    case = token_oracle.make_token_case(dtype=jnp.float16, **sizes)
     d_output, d_lse = token_oracle.make_cotangents(case)
     large, factor = (np.round(4 * d_output), d_lse), 2.0**-21
     pull_back = jax.vjp(lambda *x: case.attend(*x, **backend.options())[:2], *case.floats)[1]
@@ -202,7 +193,6 @@ def test_small_cotangents_of_token_attention_in_float16(backend):
         assert_near_rounding(got[i], factor * want[3 + i], factor * baseline[3 + i])
 
 
-@every_native
 def test_scaled_cotangents_do_not_overflow_on_huge_values(backend):
     case = make_case(dtype=jnp.float16, filler=None, keys=4, indices=[0])
     case = case.replace(value=np.sign(case.value) * np.float16(6e4), query=case.query / 16)

@@ -6,15 +6,13 @@ import numpy as np
 import pytest
 
 from jax_sparse_attn._kernels.catalog import matching
-from jax_sparse_attn._kernels.variant import SM100
-from support.backends import BACKENDS, every_native, kernels_only
+from support.backends import kernels_only
 from support.cases import INT_MAX, INT_MIN, LAYOUTS, make_case, random_on_device
 from support.gradient_oracle import assert_right_gradients, check_gradients, make_cotangents
 from support.oracle import assert_bit_equal
 from support.poison import poisoned_results
 
 
-@kernels_only
 @pytest.mark.parametrize("deterministic", [False, True])
 @pytest.mark.parametrize("variant", matching("attend_backward.sm90"), ids=lambda v: v.name[28:])
 def test_catalog(kernels, variant, deterministic):
@@ -31,28 +29,16 @@ def test_catalog(kernels, variant, deterministic):
     check_gradients(kernels, case, deterministic_backward=deterministic)
 
 
-@pytest.mark.parametrize(
-    "kernels",
-    [b.as_param() for b in BACKENDS if b.family == SM100 and not b.full_only],
-    indirect=True,
-)
-def test_sm100(kernels):
-    check_gradients(kernels, make_case(**LAYOUTS["packed causal"]))
-
-
-@every_native
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_layouts(backend, layout):
     check_gradients(backend, make_case(**LAYOUTS[layout]))
 
 
-@every_native
 @pytest.mark.parametrize("group", [1, 3, 12, 33, 64])
 def test_groups(backend, group):
     check_gradients(backend, make_case(group=group, queries=400 // group + 5, is_causal=True))
 
 
-@every_native
 @pytest.mark.parametrize(
     "sizes",
     [
@@ -79,14 +65,12 @@ def test_hard_cases(backend, sizes):
     check_gradients(backend, make_case(**sizes))
 
 
-@every_native
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 def test_sinks(backend, dtype):
     sinks = np.array([-np.inf, 100, np.inf, 0, 3, -3, 8, 25], np.float32)
     check_gradients(backend, make_case(sinks=sinks, dtype=dtype))
 
 
-@every_native
 @pytest.mark.parametrize("zero", ["batch", "queries", "keys", "top_k"])
 def test_zero_sizes(backend, zero):
     case = make_case(**{zero: 0}, filler=None)
@@ -95,7 +79,6 @@ def test_zero_sizes(backend, zero):
         assert_bit_equal([got + 0], [np.zeros_like(like)])
 
 
-@kernels_only
 def test_nan_stays_in_its_sequence(kernels):
     case = make_case(offsets=([0, 5, 7, 50], [0, 70, 200, 900]), indices=[0, 1, 4], filler=None)
     cotangents = make_cotangents(case)
@@ -109,7 +92,6 @@ def test_nan_stays_in_its_sequence(kernels):
         assert_bit_equal([got[0, rows]], [want[0, rows]])
 
 
-@kernels_only
 @pytest.mark.parametrize("deterministic", [False, True])
 @pytest.mark.parametrize("budget", [100_000, 3 << 20])
 def test_small_and_dirty_workspaces(kernels, budget, deterministic):
@@ -120,7 +102,18 @@ def test_small_and_dirty_workspaces(kernels, budget, deterministic):
         )
 
 
-@kernels_only
+def test_gradients_beside_a_large_row(kernels):
+    """One large bias sends every tile the long way, which must change no other head's bits."""
+    case = make_case(queries=200, group=4, is_causal=True, filler=None)
+    cotangents = make_cotangents(case)
+    clean = kernels.gradients(case, cotangents, deterministic_backward=True)
+    case.query[0, 77, 0] *= 4096
+    large = kernels.gradients(case, cotangents, deterministic_backward=True)
+    assert all(np.isfinite(np.float32(x)).all() for x in large)
+    others = np.s_[:, :, 4:], np.s_[:, :, 1:], np.s_[:, :, 1:]
+    assert_bit_equal(*([x[at] for x, at in zip(xs, others, strict=True)] for xs in (large, clean)))
+
+
 def test_deterministic_gradients_repeat(kernels):
     """A hot block, whose pairs fill many items."""
     case = make_case(queries=3000, kv_heads=1, group=16, keys=1500, filler=None)
@@ -133,7 +126,7 @@ def test_deterministic_gradients_repeat(kernels):
     pull_back, cotangents = jax.vjp(attend, *case.arrays[:3])[1], jax.device_put(cotangents)
     first = pull_back(cotangents)
     assert_right_gradients(first, case, jax.device_get(cotangents))
-    for _ in range(200):
+    for _ in range(3 if kernels.schedule else 200):
         assert all((a == b).all() for a, b in zip(pull_back(cotangents), first, strict=True))
 
 

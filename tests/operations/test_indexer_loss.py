@@ -8,14 +8,12 @@ import pytest
 import jax_sparse_attn as jsa
 from jax_sparse_attn._kernels.catalog import matching
 from support import oracle
-from support.backends import every_native
 from support.cases import LAYOUTS, make_case
 from support.comparisons import assert_close, assert_close_gradients
 from support.loss_oracle import check_loss, index_arrays
 from support.lowering import abstract_operands, cuda_text, on_gpu
 
 
-@every_native
 @pytest.mark.parametrize(
     "variant",
     [
@@ -33,7 +31,6 @@ def test_catalog(backend, variant):
     check_loss(backend, case, variant.index_dim)
 
 
-@every_native
 @pytest.mark.parametrize(
     "layout", ["padded causal", "positions", "packed", "more queries than keys"]
 )
@@ -41,20 +38,17 @@ def test_layouts(backend, layout):
     check_loss(backend, make_case(**LAYOUTS[layout]))
 
 
-@every_native
 @pytest.mark.parametrize(("group", "temperature"), [(1, 0.5), (7, 3.0)])
 def test_groups_temperatures_and_small_workspaces(backend, group, temperature):
     case = make_case(group=group, batch=2, head_dim=128)
     check_loss(backend, case, 128, temperature=temperature, config={"max_workspace_bytes": 60_000})
 
 
-@every_native
 def test_a_residual_replaces_the_teachers_pass(backend):
     case = make_case(is_causal=True)
     check_loss(backend, case, residual=np.float32(oracle.attention(case)[1]))
 
 
-@every_native
 @pytest.mark.parametrize("blocks", [64, 4])
 def test_dense_warm_up(backend, monkeypatch, blocks):
     monkeypatch.setattr("jax_sparse_attn._api.indexer_loss.DENSE_RANGE", blocks)
@@ -66,7 +60,6 @@ def test_dense_warm_up(backend, monkeypatch, blocks):
     )
 
 
-@every_native
 @pytest.mark.parametrize("zero", ["queries", "keys", "top_k"])
 def test_zero_sizes(backend, zero):
     check_loss(backend, make_case(**{zero: 0}, filler=None))

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import jax_sparse_attn as jsa
 from support import gradient_oracle, loss_oracle, oracle, select_oracle
-from support.backends import NATIVE
+from support.backends import BACKENDS
 from support.cases import make_case
 from support.paging import paginate, run_on_cache
 from support.token_oracle import check_tokens, make_token_case
@@ -109,15 +109,15 @@ def tokens(backend, data, *_):
 
 
 def plans():
-    """At the full level each native family gets 3 x 4 x 8 x 12 forward cases, and the gradients."""
-    for backend in NATIVE:
+    """At the full level each family gets 3 x 4 x 8 x 12 forward cases, and the gradients."""
+    for backend in BACKENDS:
         for check in (attention, combine, selection, gradients, loss, tokens):
             if check is tokens and backend.name == "portable":
                 continue
             name = f"{backend.name}-{check.__name__}"
             yield pytest.param(backend, check, 0, 3, 2, id=name, marks=backend.marks())
             shapes = 8 if check in (attention, combine, selection) else 2
-            for shard in range(1, 5) if backend.family else ():
+            for shard in range(1, 5) if backend.family and not backend.full_only else ():
                 marks = [*backend.marks(), pytest.mark.full]
                 yield pytest.param(
                     backend, check, shard, shapes, 12, id=f"{name}-{shard}", marks=marks

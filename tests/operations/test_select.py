@@ -14,7 +14,6 @@ from support.paging import paginate, quantized
 from support.select_oracle import check_selection, expected, index_case
 
 
-@every_native
 @pytest.mark.parametrize("variant", matching("score_blocks.sm90"), ids=lambda v: v.name[25:])
 def test_catalog(backend, variant):
     size = 64 if variant.dtype == "float16" else 128
@@ -25,7 +24,6 @@ def test_catalog(backend, variant):
     check_selection(backend, case, quantized(case.key, variant.cache and "e4m3")[0], top_k=16)
 
 
-@every_native
 @pytest.mark.parametrize("block_size", [64, 128])
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_layouts(backend, layout, block_size):
@@ -33,9 +31,8 @@ def test_layouts(backend, layout, block_size):
     check_selection(backend, case, top_k=4, local_blocks=2, initial_blocks=1)
 
 
-@every_native
 @pytest.mark.parametrize(("top_k", "heads"), [(1, 1), (17, 200), (32, 4), (33, 5), (128, 2)])
-@pytest.mark.parametrize("budget", [160_000, 2 << 30])
+@pytest.mark.parametrize("budget", [160_000, 200_000, 2 << 30])
 def test_list_lengths_with_and_without_splits(backend, top_k, heads, budget):
     case = index_case(heads, batch=2, queries=3, keys=64 * 150 + 7, block_size=64, is_causal=True)
     check_selection(
@@ -43,7 +40,6 @@ def test_list_lengths_with_and_without_splits(backend, top_k, heads, budget):
     )
 
 
-@every_native
 def test_fillers_nan_and_extremes(backend):
     """Scores below -65504, blocks of NaN, and positions far outside the sequence."""
     positions = np.resize([INT_MAX, INT_MIN, -1, 0, 127, 128, 300, 899, 900, 1100], (1, 50))
@@ -57,13 +53,11 @@ def test_fillers_nan_and_extremes(backend):
         check_selection(backend, case, top_k=3, local_blocks=2)
 
 
-@every_native
 @pytest.mark.parametrize("zero", ["batch", "queries", "keys"])
 def test_zero_sizes(backend, zero):
     check_selection(backend, index_case(**{zero: 0}), top_k=2)
 
 
-@every_native
 @pytest.mark.parametrize(
     ("layout", "page_size", "block_size", "format"),
     [
@@ -80,7 +74,6 @@ def test_pages(backend, layout, page_size, block_size, format):
     check_selection(backend, case, quantized(pools[0], format)[0], page_table=table, top_k=4)
 
 
-@every_native
 @pytest.mark.parametrize("scale", [0.5, -2.0, 0.0])
 def test_tensor_scales(backend, scale):
     case = index_case()
@@ -134,6 +127,13 @@ def test_bad_arguments(changes, message):
     good = {"index_query": np.ones((1, 9, 2, 8), "f4"), "index_key": np.ones((1, 9, 1, 8), "f4")}
     with pytest.raises((TypeError, ValueError), match=message):
         jsa.select_blocks(**good | {"top_k": 4} | changes)
+
+
+@pytest.mark.parametrize("arch", ["sm_90", "sm_100"])
+def test_a_workspace_too_small_for_tuned_tiles_takes_portable_ones(arch):
+    query, key = (jax.ShapeDtypeStruct((1, 999, heads, 128), "bfloat16") for heads in (4, 1))
+    select = on_gpu(jsa.select_blocks, arch, top_k=16, config={"max_workspace_bytes": 14_000})
+    assert "score_blocks.portable" in cuda_text(select, query, key)
 
 
 def test_no_buffer_of_queries_by_blocks():

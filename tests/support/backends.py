@@ -66,16 +66,22 @@ class Backend:
         return pull_back([*case.arrays[:3], *sinks], cotangents)
 
 
-# Warps 0-3 and 4-7 are the consumers, 8 and 9 their MMA warps, and 10 and 11 load.
+def _slow(*warps):
+    return Schedule(sum(1 << warp for warp in warps))
+
+
+# Every role of every kernel is slow under one of these, while some of its partners are not.
 EMULATED = [
     Backend("emulated-slow-tensor-core", SM100, Schedule(TENSOR_CORE)),
-    Backend("emulated-slow-consumer", SM100, Schedule(0b0000_0100_1111), full_only=True),
-    Backend("emulated-slow-producers", SM100, Schedule(0b1110_0000_0000), full_only=True),
+    Backend("emulated-slow-consumer", SM100, _slow(0, 1, 2, 3, 6), full_only=True),
+    Backend("emulated-slow-producers", SM100, _slow(9, 10, 11, 17, 21), full_only=True),
+    Backend("emulated-slow-issuers", SM100, _slow(4, 8, 12, 16), full_only=True),
+    Backend("emulated-slow-loaders", SM100, _slow(13, 14, 20), full_only=True),
     Backend("emulated-reordered", SM100, Schedule(reorder=True), full_only=True),
 ]
 KERNEL_BACKENDS = [Backend(family.name, family) for family in FAMILIES] + EMULATED
 BACKENDS = [Backend("reference"), *KERNEL_BACKENDS]
-# For kernels that the SM100 family borrows from the portable one.
+# For tests that are too large to emulate, or that cannot name an architecture.
 NATIVE = [backend for backend in BACKENDS if not backend.schedule]
 every_native = pytest.mark.parametrize("backend", [b.as_param() for b in NATIVE], indirect=True)
 kernels_only = pytest.mark.parametrize("kernels", [b.as_param() for b in NATIVE[1:]], indirect=True)

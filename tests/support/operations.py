@@ -45,8 +45,7 @@ class Operation:
     function: Callable  # takes the arrays by name
     make: Callable  # (seed, filler for what must not matter) -> the arrays by name
     floats: tuple = ()  # the arrays that the kernels give gradients for
-    families: tuple = FAMILIES  # that have forward kernels
-    gradient_families: tuple = FAMILIES
+    families: tuple = FAMILIES  # that have kernels for it
 
     def arrays(self, seed=0, filler=np.nan):
         return jax.tree.map(np.array, _made(self.make, seed, filler))
@@ -72,10 +71,9 @@ class Operation:
         return backend.options()
 
     def step(self, backend=None, **options):
-        """A function of the arrays that gives the results, and any gradients that `backend` has."""
-        family = backend and backend.family
+        """A function of the arrays that gives the results, and any gradients."""
         options |= self.options(backend) if backend else {}
-        if self.floats and (not family or family in self.gradient_families):
+        if self.floats:
             return functools.partial(self.with_gradients, **options)
         return lambda arrays: (self(arrays, **options), {})
 
@@ -180,7 +178,7 @@ def _tokens(name, **sizes):
 
     flags = {"return_residual": True, "return_max_logits": True}
     function = functools.partial(jsa.token_sparse_attention, **flags)
-    return Operation(name, function, make, ("query", "key_value", "sinks"), (SM100, SM90), (SM90,))
+    return Operation(name, function, make, ("query", "key_value", "sinks"), (SM100, SM90))
 
 
 def _parts(seed, filler):

@@ -99,8 +99,8 @@ def violations(ptx):
     return broken
 
 
-def register_budget_fits(ptx, launch_registers):
-    """Whether the others can grow by what the last warpgroup gives up. If not, they wait forever.
+def register_budget_fits(ptx, launch_registers, givers=1):
+    """Whether the others can grow by what `givers` warpgroups give up. If not, they wait forever.
 
     Where they grow to two sizes, only one warpgroup takes the larger.
     """
@@ -111,7 +111,7 @@ def register_budget_fits(ptx, launch_registers):
     )
     [low], highs = lows or [launch_registers], highs or [launch_registers]
     allowed = not lows or all(count % 8 == 0 and 24 <= count <= 256 for count in (low, *highs))
-    wanted = highs[-1] + (warpgroups - 2) * highs[0] + low
+    wanted = highs[-1] + (warpgroups - 1 - givers) * highs[0] + givers * low
     return (
         allowed
         and low <= launch_registers <= highs[0]

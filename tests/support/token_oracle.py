@@ -128,7 +128,6 @@ def assert_right_tokens(case, results, gradients=None):
 
 
 def check_tokens(backend, case, **config):
-    """With gradients, except on SM100, which has no kernels for them."""
     options = backend.options(**config)
 
     @jax.jit
@@ -136,7 +135,4 @@ def check_tokens(backend, case, **config):
         results, pull_back = jax.vjp(lambda *floats: case.attend(*floats, **options), *floats)
         return results, pull_back((*cotangents, cotangents[1]))
 
-    if backend.family and backend.family.name == "sm100":
-        assert_right_tokens(case, case.attend(*case.floats, **options))
-    else:
-        assert_right_tokens(case, *run(case.floats, make_cotangents(case)))
+    assert_right_tokens(case, *run(case.floats, make_cotangents(case)))

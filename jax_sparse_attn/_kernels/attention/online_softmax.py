@@ -68,6 +68,10 @@ def _rewrite_rows(
         )
 
 
+def _any_large(sizes: Sequence[Float32]) -> Boolean:
+    return cute.arch.vote_any_sync(softmax.is_large(sizes[0]) | softmax.is_large(sizes[1]))
+
+
 def _settle(
     scores: cute.Tensor, scale_log2: Float32, biases: Sequence[Float32], exponent: Any
 ) -> list[Float32]:
@@ -88,8 +92,10 @@ def settle_biases(
 
     If a row's bias is large, so is some thread's entry of `sizes`.
     """
-    if cute.arch.vote_any_sync(softmax.is_large(sizes[0]) | softmax.is_large(sizes[1])):
+    large = _any_large(sizes)
+    while large:  # at most once; an `if` would become predicates
         biases = _settle(scores, scale_log2, biases, exponent)
+        large = _any_large(biases)
     return biases
 
 
@@ -207,12 +213,16 @@ def normalizer(row_max: Float32, row_sum: Float32) -> tuple[Float32, Float32]:
     )
 
 
-def softmax_block(scores: cute.Tensor, scale_log2: Float32) -> list[tuple[Float32, Float32]]:
-    """Turn the scores of a lone block into weights, and return each row's `normalizer`."""
+def block_biases(scores: cute.Tensor, scale_log2: Float32) -> tuple[list[Float32], list[Float32]]:
+    """For a lone block: each row's max, and the bias to exponentiate its scores with."""
     own = own_logits(scores, scale_log2)
     row_maxes = [quad_max(softmax.candidate_row_max(logit, True)) for logit in own]
-    biases = settle_biases(
-        scores, scale_log2, [-row_max for row_max in row_maxes], softmax.below_row_max, own
-    )
+    biases = [-row_max for row_max in row_maxes]
+    return row_maxes, settle_biases(scores, scale_log2, biases, softmax.below_row_max, own)
+
+
+def softmax_block(scores: cute.Tensor, scale_log2: Float32) -> list[tuple[Float32, Float32]]:
+    """Turn the scores of a lone block into weights, and return each row's `normalizer`."""
+    row_maxes, biases = block_biases(scores, scale_log2)
     row_sums = exponentiate(scores, scale_log2, biases)
     return [normalizer(row_maxes[half], row_sums[half]) for half in HALVES]

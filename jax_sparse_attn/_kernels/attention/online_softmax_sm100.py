@@ -19,6 +19,21 @@ def _packed(operation: str, *pairs: Pair) -> list[Float32]:
     return ptx.asm(text, *(x for pair in pairs for x in pair), outputs=[Float32] * 2, pure=True)
 
 
+def exponentiate(
+    scores: cute.Tensor, scale_log2: Float32, biases: Pair, columns: range, dtype: type
+) -> tuple[list[Int32], list[Float32]]:
+    """Some columns' weights as a left operand, and this thread's sum of each row."""
+    words: list[Int32] = []
+    sums: dict[int, Pair] = {}
+    for i in range(columns.start // 2, columns.stop // 2, 2):
+        half = i // 2 % 2
+        exponents = _packed("fma", (scores[i], scores[i + 1]), [scale_log2] * 2, [biases[half]] * 2)
+        weights = [ptx.exp2(exponent) for exponent in exponents]
+        sums[half] = _packed("add", sums[half], weights) if half in sums else weights
+        words += ptx.pack(dtype, weights)
+    return words, [sums[half][0] + sums[half][1] for half in HALVES]
+
+
 def weigh_columns(
     rows: TensorRows,
     scores: cute.Tensor,
@@ -29,14 +44,7 @@ def weigh_columns(
 ) -> list[Int32]:
     """`online_softmax.weigh` for some columns. Returns their weights as a left operand."""
     biases = [ptx.select(wanted[half], rows.bias[half], -ptx.INF) for half in HALVES]
-    words: list[Int32] = []
-    sums: dict[int, Pair] = {}
-    for i in range(columns.start // 2, columns.stop // 2, 2):
-        half = i // 2 % 2
-        exponents = _packed("fma", (scores[i], scores[i + 1]), [scale_log2] * 2, [biases[half]] * 2)
-        weights = [ptx.exp2(exponent) for exponent in exponents]
-        sums[half] = _packed("add", sums[half], weights) if half in sums else weights
-        words += ptx.pack(dtype, weights)
+    words, row_sums = exponentiate(scores, scale_log2, biases, columns, dtype)
     for half in HALVES:
-        rows.row_sum[half] += sums[half][0] + sums[half][1]
+        rows.row_sum[half] += row_sums[half]
     return words

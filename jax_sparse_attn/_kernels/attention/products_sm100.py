@@ -12,6 +12,7 @@ from ..hardware.tensor_memory import rescale
 from ..variant import Variant
 
 CONSUMER_COLUMNS, ACC_O = 256, 128  # of tensor memory: the scores, and then the accumulators
+QUERY = 64  # where scores of 64 keys leave room for it
 
 
 class TensorRows(NamedTuple):
@@ -34,22 +35,19 @@ class Products(SwizzledTiles):
     def __init__(self, variant: Variant) -> None:
         """Two warpgroups compute, one loads and issues, and any fourth dequantizes."""
         super().__init__(variant)
-        self.block_keys = range(self.block_size)
-        self.loaders_dequantize = False
-        self.threads = 128 * (3 + self.quantized)
-        self.consumer_registers, self.producer_registers = (
-            (200, 56) if self.quantized else (216, 72)
-        )
+        self.loaders_dequantize, self.threads = False, 128 * (3 + self.quantized)
 
-    def scores(self, consumer_address: Int32, query: Int32, key: Int32) -> None:
-        """Q @ K.T."""
-        a, b = self.tile(query, self.rows), self.tile(key, self.block_size)
+    def scores(self, consumer_address: Int32, query: Int32 | None, key: Int32, keys: range) -> None:
+        """Q @ K.T for some of the keys. Without a `query` tile, Q is in tensor memory."""
+        a = consumer_address + QUERY if query is None else self.tile(query, self.rows)
+        address = key + 128 * keys.start
+        b = swizzled_tile(self.dtype, address, len(keys), self.head_dim, self.block_size)
         multiply(consumer_address, a, b, self.rows, False)
 
     def weigh_values(
         self, consumer_address: Int32, value: Int32, keys: range, accumulate: Boolean | bool
     ) -> None:
-        """`acc_o` (+)= P @ V for some of the keys, with P where the scores were."""
+        """`acc_o` (+)= P @ V for some of the keys from `value` on, with P where the scores were."""
         address, weights = value + 128 * keys.start, consumer_address + keys.start // 2
         b = swizzled_tile(self.values.dtype, address, len(keys), self.head_dim, self.block_size)
         multiply(consumer_address + ACC_O, weights, transposed(b), self.rows, accumulate)

@@ -114,7 +114,11 @@ class Kernel(SwizzledTiles):
             cute.arch.setmaxregister_increase(SCORE_REGISTERS)
             if 32 * (warp & 3) < self.block_size:
                 scale_log2 = ptx.times_factor(p.scale_log2, p.scale_factor)
-                self.differentiate(p._replace(scale_log2=scale_log2), shared, warp)
+                scaled = p._replace(scale_log2=scale_log2)
+                if p.has_sinks != 0:  # a loop for each, or ptxas issues both ways under predicates
+                    self.differentiate(scaled._replace(has_sinks=Int32(1)), shared, warp)
+                else:
+                    self.differentiate(scaled._replace(has_sinks=Int32(0)), shared, warp)
             tmem.sync_threads()
         elif warp < MMA_WARP:
             cute.arch.setmaxregister_increase(ADDER_REGISTERS)

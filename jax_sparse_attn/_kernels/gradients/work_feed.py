@@ -11,7 +11,6 @@ from cutlass import Int32, Int64, cute
 
 from ..hardware import gather
 from ..hardware.pipeline import Pipeline
-from ..hardware.swizzle import chunk_offset
 from . import work_items
 from .params import Plan
 from .work_items import WORK_ITEM_BYTES, Row, WorkItem
@@ -73,8 +72,4 @@ def copy_share(
     share = 16 * len(sources)
     for i, source in enumerate(sources):
         start = tile + 128 * (gatherer * share + 16 * i)
-
-        def place(row: Int32, chunk: Int32, start: Int32 = start) -> Int32:
-            return start + chunk_offset(GATHERERS * share, row, chunk)
-
-        gather.gather_rows([array], source, 16, width, place)
+        gather.gather_swizzled(array, source, width, start, GATHERERS * share)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from cutlass import Int32, Int64, cute
 
 from . import mma, ptx
+from .swizzle import chunk_offset
 
 
 def gather_rows(
@@ -27,6 +28,22 @@ def gather_rows(
         for i, array in enumerate(arrays):
             address = array + 16 * chunk + Int64(source) * (16 * chunks)
             ptx.copy_async_if(source >= 0, place(first + lane_row, chunk) + i * tile_bytes, address)
+
+
+def gather_swizzled(array: Int64, sources: Int32, width: int, tile: Int32, panel_rows: int) -> None:
+    """`gather_rows` for a warp tile of a swizzled tile, in under three instructions a copy."""
+    row, chunk = ptx.divide(cute.arch.lane_idx(), 8)
+    targets = [tile + chunk_offset(0, row + first, chunk) for first in (0, 4)]
+    for first in range(0, 16, 4):
+        copies = " ".join(
+            f"cp.async.cg.shared.global [$0 + {128 * (first // 8 * 8 + panel_rows * i)}],"
+            f" [a + {128 * i}], 16, p;"
+            for i in range(width // 64)
+        )
+        locate = f"setp.lt.s32 p, $2, 0; mad.wide.s32 a, $2, {2 * width}, $1;"
+        source = cute.arch.shuffle_sync(sources, first + row)
+        text = f"{{ .reg .pred p; .reg .b64 a; {locate} {copies} }}"
+        ptx.asm(text, targets[first // 4 % 2], array + 16 * chunk, source)
 
 
 def gather_warp_tile(array: Int64, sources: Int32, head_dim: int, tile: Int32) -> None:

@@ -48,6 +48,13 @@ def store_warp_tile(
         ptx.store_matrices(tile + offset, words[k : k + 4])
 
 
+def load_warp_tile(tile: Int32, first_row: Int32, panel_rows: int, columns: int) -> list[Int32]:
+    """Read a left operand."""
+    row, upper = first_row + (ptx.fresh("laneid") & 15), ptx.fresh("laneid") >> 4
+    offsets = [chunk_offset(panel_rows, row, k // 8 + upper) for k in range(0, columns, 16)]
+    return [word for offset in offsets for word in ptx.load_matrices(tile + offset)]
+
+
 def chunk_offset(panel_rows: int, row: Int32, chunk: Int32) -> Int32:
     """Where a row's 16-byte chunk lies in a tile."""
     return (chunk >> 3) * (128 * panel_rows) + 128 * row + 16 * ((chunk ^ row) & 7)

@@ -117,11 +117,6 @@ def store_operand(address: Int32, words: Sequence[Int32]) -> None:
         store_operand(address + 2 * count, words[count:])
 
 
-def store_weights(address: Int32, scores: cute.Tensor, dtype: Any) -> None:
-    """Write rounded weights over the first half of their scores' columns."""
-    store_operand(address, fragments.round_weights(scores, dtype))
-
-
 def await_stores() -> None:
     cute.arch.fence_view_async_tmem_store()
 

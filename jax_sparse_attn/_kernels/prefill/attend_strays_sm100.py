@@ -19,10 +19,11 @@ Shared memory is the stages, then the two query tiles.
 """
 
 import cutlass
-from cutlass import Int32, Int64, cute, range_constexpr
+from cutlass import Float32, Int32, Int64, cute, range_constexpr
 from cutlass.memory import SmemAllocator
 
 from ..attention import online_softmax
+from ..attention.online_softmax_sm100 import exponentiate
 from ..attention.products_sm100 import (
     ACC_O,
     CONSUMER_COLUMNS,
@@ -44,6 +45,7 @@ CONSUMERS = 2
 MMA_WARP = WARPGROUP * CONSUMERS  # the first, with one for each consumer
 BLOCK_LOADER = MMA_WARP + CONSUMERS
 OWNER = BLOCK_LOADER + 1
+CONSUMER_REGISTERS = 216
 
 
 class Kernel:
@@ -64,6 +66,8 @@ class Kernel:
             handoffs: cute.struct.MemRange[Int64, 2 * CONSUMERS]
             tensor_memory: cute.struct.MemRange[Int32, 1]
 
+        self.producer_registers = 40 if products.quantized else 72
+        self.keys = range(products.block_size)
         self.threads = self.products.threads
         self.shared, self.shared_bytes = Shared, ptx.struct_bytes(Shared)
 
@@ -88,7 +92,7 @@ class Kernel:
         queries = keys + self.stages * 2 * self.products.block_bytes
         query = queries + consumer * self.products.query_bytes
         if warp < MMA_WARP:
-            cute.arch.setmaxregister_increase(self.products.consumer_registers)
+            cute.arch.setmaxregister_increase(CONSUMER_REGISTERS)
             self.attend(
                 self.products.rescaled(p),
                 stray_producer.make_share(p, CONSUMERS),
@@ -99,7 +103,7 @@ class Kernel:
             )
             tmem.sync_threads()
         else:
-            cute.arch.setmaxregister_decrease(self.products.producer_registers)
+            cute.arch.setmaxregister_decrease(self.producer_registers)
             share = stray_producer.make_share(p, CONSUMERS)
             if warp < BLOCK_LOADER:
                 self.issue(p, share, pipeline, keys, handoff, address, query, consumer)
@@ -130,11 +134,11 @@ class Kernel:
             turn = stray_producer.advance(pipeline, turn, before, tmem.commit)
             key = keys + pipeline.stage(turn) * 2 * self.products.block_bytes
             tmem.await_consumer(handoff, 2 * lap + 1)
-            self.products.scores(address, query, key)
+            self.products.scores(address, query, key, self.keys)
             tmem.commit(handoff.full(0))
             tmem.await_consumer(handoff, 2 * lap + 2)
             value = key + self.products.block_bytes
-            self.products.weigh_values(address, value, self.products.block_keys, False)
+            self.products.weigh_values(address, value, self.keys, False)
             tmem.commit(handoff.full(0))
             turn = stray_producer.advance(pipeline, turn, after, tmem.commit)
             lap += 1
@@ -152,6 +156,16 @@ class Kernel:
         sources = found.source(p, first_row + cute.arch.lane_idx())
         gather.gather_rows([p.query], sources, 32, self.products.head_dim, place)
         cute.arch.cp_async_commit_group()
+
+    def write_weights(
+        self, p: AttendStrays, scores: cute.Tensor, address: Int32
+    ) -> list[tuple[Float32, Float32]]:
+        """Return each row's `normalizer`."""
+        row_maxes, biases = online_softmax.block_biases(scores, p.scale_log2)
+        dtype = self.products.values.dtype
+        words, row_sums = exponentiate(scores, p.scale_log2, biases, self.keys, dtype)
+        tmem.store_operand(address, words)
+        return [online_softmax.normalizer(*row) for row in zip(row_maxes, row_sums, strict=True)]
 
     def hand_over_queries(self, handoff: Pipeline) -> None:
         cute.arch.cp_async_wait_group(0)
@@ -181,8 +195,7 @@ class Kernel:
             current, following = following, share.look_up(p, lap + 2, consumer, row)
             scores, results = tmem.load(addresses, products.block_size), []
             for i in range_constexpr(len(WARP_TILES)):
-                results.append(online_softmax.softmax_block(scores[i], p.scale_log2))
-                tmem.store_weights(addresses[i], scores[i], products.values.dtype)
+                results.append(self.write_weights(p, scores[i], addresses[i]))
             tmem.await_stores()
             tmem.hand_over(handoff)
 

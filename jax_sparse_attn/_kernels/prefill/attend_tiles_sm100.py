@@ -3,6 +3,9 @@
 The grid is persistent. While one consumer's softmax runs, the tensor core works for the other, and
 P @ V starts once three quarters of P are written.
 
+Q @ K.T takes all of shared memory's rate if both operands lie there. Scores of 64 keys leave room
+for Q in tensor memory, so a quantized cache, which needs that rate too, goes 64 keys at a time.
+
     warps 0-7    two consumers of 128 rows: softmax between tensor memory and registers, and at the
                  end of a span the merge and the output
     warps 8, 9   MMA warps, one for each consumer. They skip the steps that it does not want.
@@ -14,10 +17,11 @@ P @ V starts once three quarters of P are written.
     span_pipeline    the description of a span     warp 10          the other warps
     block_pipeline   keys and their step, or       its TMA load     both MMA warps' products
                      values
-    query_pipeline   one consumer's queries        its TMA load     the span's last Q @ K.T
+    query_pipeline   one consumer's queries        its TMA load     the span's last Q @ K.T, or
+                                                                    their move to tensor memory
     handoff          one consumer's tensor         the message and  the consumer's four warps have
                      memory, and a message to it   its products     written their weights
-    early          the same                                         they have written the most
+    early            the same                      that move        they have written the most
 
 A message is the step whose scores are ready, or a block of -1: the span's `acc_o` is ready. Shared
 memory is the two query tiles, then the stages of blocks.
@@ -34,6 +38,7 @@ from ..attention.online_softmax_sm100 import weigh_columns
 from ..attention.products_sm100 import (
     ACC_O,
     CONSUMER_COLUMNS,
+    QUERY,
     Products,
     TensorRows,
 )
@@ -41,6 +46,7 @@ from ..hardware import cta, fragments, ptx
 from ..hardware import tensor_memory as tmem
 from ..hardware.cta import WARPGROUP
 from ..hardware.pipeline import BULK, Pipeline, make_pipeline
+from ..hardware.swizzle import load_warp_tile
 from ..hardware.tensor_memory import WARP_TILES
 from ..variant import Variant
 from . import tile_producer
@@ -73,7 +79,10 @@ class Kernel:
     def __init__(self, variant: Variant) -> None:
         assert variant.family
         self.products = Products(variant)
-        keys = self.products.block_keys
+        self.registers = (192, 64) if self.products.quantized else (216, 72)
+        keys = range(64 if self.products.quantized else self.products.block_size)
+        self.width, self.holds_queries = len(keys), len(keys) == 64
+        self.parts = self.products.block_size // self.width
         self.early_keys, self.late_keys = keys[: len(keys) * 3 // 4], keys[len(keys) * 3 // 4 :]
         self.layout = tile_producer.FeedLayout(variant.family.tiling, self.products, PIPELINE_BYTES)
 
@@ -95,23 +104,27 @@ class Kernel:
         messages = shared.messages.get_tensor(cute.make_layout((MASK_WORDS + 2, CONSUMERS)))
         allocation = shared.tensor_memory.get_tensor(cute.make_layout(1))
         if cute.arch.thread_idx()[0] == 0:
-            readers = self.threads // 32 - 1, CONSUMERS * BULK, BULK
+            readers = (
+                self.threads // 32 - 1,
+                CONSUMERS * BULK,
+                WARPGROUP if const_expr(self.holds_queries) else BULK,
+            )
             feed.initialize(self.products, readers, dequantizers=WARPGROUP)
             for i in range_constexpr(CONSUMERS):
                 make_pipeline(handoffs + 4 * i, 1).initialize(WARPGROUP, 1 + BULK)  # see `send`
-                make_pipeline(handoffs + 4 * i + 2, 1).initialize(WARPGROUP)
+                make_pipeline(handoffs + 4 * i + 2, 1).initialize(WARPGROUP, WARPGROUP)
         base = tmem.allocate(allocation, warp, QUERY_LOADER)
 
         number = ptx.select(warp < MMA_WARP, warp >> 2, warp & 1)
-        pipelines = [make_pipeline(handoffs + 4 * number + i, 1) for i in (0, 2)]
+        handoff, early = [make_pipeline(handoffs + 4 * number + i, 1) for i in (0, 2)]
         address = base + number * CONSUMER_COLUMNS
-        consumer = Consumer(number, address, *pipelines, messages[None, number])
+        consumer = Consumer(number, address, handoff, early, messages[None, number])
         if warp < MMA_WARP:
-            cute.arch.setmaxregister_increase(self.products.consumer_registers)
+            cute.arch.setmaxregister_increase(self.registers[0])
             self.attend(self.products.rescaled(p), feed, consumer, (warp & 3) * 32)
             tmem.sync_threads()
         else:
-            cute.arch.setmaxregister_decrease(self.products.producer_registers)
+            cute.arch.setmaxregister_decrease(self.registers[1])
             if warp < SPAN_LOADER:
                 self.issue(feed, consumer)
             elif warp == SPAN_LOADER:
@@ -132,14 +145,16 @@ class Kernel:
             feed.block_pipeline,
             feed.query_pipeline(consumer.number),
         )
-        query = feed.queries + consumer.number * self.products.query_bytes
         turn, block_turn, sent = Int32(0), Int32(0), Int32(0)
         steps = feed.await_steps(turn)
         while steps >= 0:
             feed.span_pipeline.release(turn)
-            query_pipeline.wait_full(turn)
-            if steps == 0:
-                tmem.commit(query_pipeline.empty(0))
+            if const_expr(self.holds_queries):
+                consumer.early.wait_full(turn)
+            else:
+                query_pipeline.wait_full(turn)
+                if steps == 0:
+                    tmem.commit(query_pipeline.empty(0))
             first = sent
             for step in cutlass.range(steps, unroll=1):
                 pipeline.wait_full(block_turn)
@@ -148,25 +163,21 @@ class Kernel:
                 )
                 word = feed.steps[at, pipeline.stage(block_turn)]
                 taken = cute.arch.vote_any_sync((lane < MASK_WORDS) & (word != 0))
-                if taken:
-                    tmem.fence_after_sync()
-                    self.products.scores(
-                        consumer.address, query, feed.tile(block_turn, self.products)
-                    )
-                    self.send(consumer, word)
-                    sent += 1
-                tmem.commit(pipeline.empty(block_turn))
-                if step == steps - 1:
-                    tmem.commit(query_pipeline.empty(0))
-                pipeline.wait_full(block_turn + 1)
-                if taken:
-                    value = feed.tile(block_turn + 1, self.products)
-                    tmem.await_consumer(consumer.early, sent - turn)  # a span's end has none
-                    self.products.weigh_values(
-                        consumer.address, value, self.early_keys, sent - first > 1
-                    )
-                    tmem.await_consumer(consumer.handoff, sent)
-                    self.products.weigh_values(consumer.address, value, self.late_keys, True)
+                for part in range_constexpr(self.parts):
+                    if taken:
+                        self.issue_scores(feed, consumer, block_turn, part)
+                        self.send(consumer, word)
+                        sent += 1
+                    if const_expr(part == self.parts - 1):
+                        tmem.commit(pipeline.empty(block_turn))
+                    if const_expr(not self.holds_queries):
+                        if step == steps - 1:
+                            tmem.commit(query_pipeline.empty(0))
+                    if const_expr(part == 0):
+                        pipeline.wait_full(block_turn + 1)
+                    if taken:
+                        value = feed.tile(block_turn + 1, self.products) + 128 * self.width * part
+                        self.issue_values(consumer, value, sent, turn, sent - first > 1)
                 tmem.commit(pipeline.empty(block_turn + 1))
                 block_turn += 2
             self.send(consumer, Int32(-1))
@@ -174,6 +185,23 @@ class Kernel:
             tmem.await_consumer(consumer.handoff, sent)
             turn += 1
             steps = feed.await_steps(turn)
+
+    def query_tile(self, feed: Feed, consumer: Consumer) -> Int32:
+        return feed.queries + consumer.number * self.products.query_bytes
+
+    def issue_scores(self, feed: Feed, consumer: Consumer, turn: Int32, part: int) -> None:
+        query = None if self.holds_queries else self.query_tile(feed, consumer)
+        keys = range(self.width * part, self.width * (part + 1))
+        tmem.fence_after_sync()
+        self.products.scores(consumer.address, query, feed.tile(turn, self.products), keys)
+
+    def issue_values(
+        self, consumer: Consumer, value: Int32, sent: Int32, spans: Int32, accumulate: Boolean
+    ) -> None:
+        tmem.await_consumer(consumer.early, sent - spans)  # a span's last message has no weights
+        self.products.weigh_values(consumer.address, value, self.early_keys, accumulate)
+        tmem.await_consumer(consumer.handoff, sent)
+        self.products.weigh_values(consumer.address, value, self.late_keys, True)
 
     @cute.jit
     def send(self, consumer: Consumer, word: Int32) -> None:
@@ -197,9 +225,12 @@ class Kernel:
             rows = [
                 TensorRows(at + ACC_O, *online_softmax.empty_state(), columns) for at in addresses
             ]
+            if const_expr(self.holds_queries):
+                self.hold_queries(feed, consumer, turn, warp_tiles, addresses)
             first = received
             while self.receive(consumer, received) >= 0:
-                self.softmax(p, consumer, warp_tiles, addresses, rows, visible)
+                first_key = self.width * ((received - first) & self.parts - 1)
+                self.softmax(p, consumer, first_key, warp_tiles, addresses, rows, visible)
                 tmem.hand_over(consumer.handoff)
                 received += 1
             # The next span's accumulators are not written before this warp has sent its first
@@ -212,6 +243,26 @@ class Kernel:
             received += 1
             turn += 1
 
+    def hold_queries(
+        self,
+        feed: Feed,
+        consumer: Consumer,
+        turn: Int32,
+        warp_tiles: list[WarpTile],
+        addresses: list[Int32],
+    ) -> None:
+        """The last span's products are complete."""
+        pipeline, tile = feed.query_pipeline(consumer.number), self.query_tile(feed, consumer)
+        tmem.await_mma_warp(pipeline, turn)
+        for warp_tile, address in zip(warp_tiles, addresses, strict=True):
+            words = load_warp_tile(
+                tile, warp_tile.first_row, self.products.rows, self.products.head_dim
+            )
+            tmem.store_operand(address + QUERY, words)
+        tmem.await_stores()
+        tmem.hand_over(pipeline)
+        consumer.early.publish(0)
+
     def receive(self, consumer: Consumer, turn: Int32) -> Int32:
         """Wait for a message, and return its block."""
         tmem.await_mma_warp(consumer.handoff, turn)
@@ -221,13 +272,14 @@ class Kernel:
         self,
         p: AttendTiles,
         consumer: Consumer,
+        first_key: Int32,
         warp_tiles: list[WarpTile],
         addresses: list[Int32],
         rows: list[TensorRows],
         visible: list[list[Int32]],
     ) -> None:
         size = self.products.block_size
-        scores = tmem.load(addresses, size)
+        scores = tmem.load(addresses, self.width)
         # Only at G = 1 has a consumer more than 64 tokens, and then a token is a row.
         pair = ptx.select((p.group == 1) & (warp_tiles[0].first_row >= 64), Int32(2), 0)
         low, high, block = (
@@ -235,10 +287,10 @@ class Kernel:
             consumer.message[pair + 1],
             consumer.message[MASK_WORDS],
         )
-        holes = consumer.message[MASK_WORDS + 1] >> HOLES_SHIFT
+        holes = consumer.message[MASK_WORDS + 1] >> HOLES_SHIFT + (first_key >> 4)
         wanted = [warp_tile.wanted(low, high) for warp_tile in warp_tiles]
         for i in WARP_TILES:
-            limits = [keys - block * size for keys in visible[i]]
+            limits = [keys - block * size - first_key for keys in visible[i]]
             online_softmax.prepare_step(rows[i], scores[i], wanted[i], limits, holes, p.scale_log2)
 
         def write(keys: range) -> None:
