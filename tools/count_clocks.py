@@ -11,9 +11,8 @@ from typing import NamedTuple
 
 import machine_code
 from hot_loops import STEPS, Step
-from machine_code import Instruction
-
 from jax_sparse_attn._cuda.runtime.installed import KERNELS
+from machine_code import Instruction
 
 # For one SM and clock.
 MULTIPLY_ADDS = {"sm_90a": 2048, "sm_100f": 4096, "sm_103a": 4096}

@@ -10,7 +10,7 @@ from jax_sparse_attn._kernels.variant import SM90, SM100
 from support import built
 from support.ptx_rules import register_budget_fits, violations
 
-[STRAYS] = matching(r"attend_strays\.sm100\.bfloat16\.h128\.b128$")
+[STRAYS] = matching(r"100f/attend_strays\.sm100\.bfloat16\.h128\.b128$")
 
 
 def variants(*families):

@@ -47,7 +47,7 @@ from .params import AttendBackward
 from .score_gradients import COLUMN_BYTES, Columns
 
 ADDER, MMA_WARP, BLOCK_LOADER, GATHERER = 8, 12, 13, 14  # each role's first warp
-SCORE_REGISTERS, ADDER_REGISTERS, PRODUCER_REGISTERS = 136, 160, 80  # 128 each at launch
+SCORE_REGISTERS, ADDER_REGISTERS, PRODUCER_REGISTERS = 144, 160, 64  # 128 each at launch
 SCORES, D_VALUE, D_WEIGHTS, D_KEY = range(0, 512, 128)  # columns of tensor memory
 QUERY_STAGES, COLUMN_STAGES = 2, 3
 

@@ -53,13 +53,9 @@ class Kernel(ChunkKernel):
             count += 1
         return count
 
-    def hold_queries(self, shared: Shared, turn: Int32, first_row: Int32) -> None:
-        places = [
-            tmem.warp_tile_address(shared.tensor_memory, i % 2 * 16) + QUERY + i // 2 * (PANEL // 2)
-            for i in range(self.head_dim // PANEL)
-        ]
-        self.hold_heads(shared.feed, turn - 2, first_row, places)
-        tmem.hand_over(shared.heads)
+    def panel_address(self, shared: Shared, operand: int, panel: Int32) -> Int32:
+        lanes = tmem.warp_tile_address(shared.tensor_memory, 16 * (panel & 1))
+        return lanes + QUERY + (panel >> 1) * (PANEL // 2)
 
     def receive_scores(self, shared: Shared, chunk: Int32) -> cute.Tensor:
         at, parts = shared.tensor_memory + SCORES, 2 + (self.head_dim > VALUE_DIM)
@@ -75,7 +71,8 @@ class Kernel(ChunkKernel):
     def consume(
         self, p: Tokens, shared: Shared, index: Int32, first_row: Int32, turn: Int32, chunks: Int32
     ) -> Int32:
-        self.hold_queries(shared, turn, first_row)
+        self.hold_heads(shared, turn - 2, first_row, 0, self.head_dim)
+        tmem.hand_over(shared.heads)
         rows, count, following = token_softmax.empty_token_rows(), Int32(0), Int32(0)
         while following >= 0:
             counted, following = self.receive_words(shared.feed, turn + count)

@@ -18,7 +18,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import cutlass
-from cutlass import Boolean, Float32, Int32, Int64, cute, range_constexpr
+from cutlass import Boolean, Constexpr, Float32, Int32, Int64, cute, range_constexpr
 
 from ..hardware import cta, ptx
 from ..hardware import tensor_memory as tmem
@@ -120,21 +120,25 @@ class ChunkKernel(TokenKernel):
             turn = self.gather_chunks(p, feed, turn, work_item)
         feed.pipeline.wait_empty(turn - 1 + STAGES)  # no commit may be on its way at the end
 
+    def panel_address(self, shared: Shared, operand: int, panel: Int32) -> Int32:
+        """Where a consumer holds a panel of one of the `head_arrays`."""
+        raise NotImplementedError
+
+    @cute.jit
     def hold_heads(
-        self, feed: Feed, turn: Int32, first_row: Int32, places: Sequence[Int32]
+        self, shared: Shared, turn: Int32, first_row: Int32, operand: Constexpr, width: Constexpr
     ) -> None:
-        """Move each panel of a warp tile of heads to its place, and release their two stages."""
-        for i in range(2):
-            feed.pipeline.wait_full(turn + i)
-        tile = self.stage(feed, turn + (first_row >> 5))
-        tmem.fence_after_sync()
-        for i, place in enumerate(places):
-            channels = range(PANEL * i, PANEL * (i + 1), 16)
-            tmem.store_operand(place, self.read_heads(tile, first_row, channels))
+        """Move a warp tile of heads to tensor memory, and release their two stages."""
+        for i in range_constexpr(2):
+            tmem.await_mma_warp(shared.feed.pipeline, turn + i)
+        tile = self.stage(shared.feed, turn + (first_row >> 5))
+        for panel in cutlass.range(width // PANEL, unroll=3):
+            words = self.read_heads(tile + 128 * CHUNK * panel, first_row, range(0, PANEL, 16))
+            tmem.store_operand(self.panel_address(shared, operand, panel), words)
         tmem.await_stores()
         tmem.fence_before_sync()
-        for i in range(2):  # one warp also arrives for the MMA warp
-            feed.pipeline.release(turn + i, 1 + Int32(first_row == 0))
+        for i in range_constexpr(2):  # one warp also arrives for the MMA warp
+            shared.feed.pipeline.release(turn + i, 1 + Int32(first_row == 0))
 
     def receive_words(self, feed: Feed, turn: Int32) -> tuple[Int32, Int32]:
         feed.pipeline.wait_full(turn)

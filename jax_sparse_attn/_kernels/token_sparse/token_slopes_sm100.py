@@ -9,7 +9,7 @@ from cutlass import Boolean, Int32, Int64, cute
 from ..hardware import fragments, ptx
 from ..hardware import tensor_memory as tmem
 from ..hardware.tcgen05 import multiply
-from ..hardware.tensor_memory import LANES, WARP_TILES
+from ..hardware.tensor_memory import LANES
 from . import d_scores
 from .chunks_sm100 import PANEL, ChunkKernel, Shared
 from .params import CHUNK, VALUE_DIM, Tokens
@@ -47,20 +47,15 @@ class Kernel(ChunkKernel):
             count += 1
         return count
 
+    def panel_address(self, shared: Shared, operand: int, panel: Int32 | int) -> Int32:
+        return tmem.warp_tile_address(shared.tensor_memory, 16 * operand) + panel * (PANEL // 2)
+
     def hold_operands(self, shared: Shared, turn: Int32, first_row: Int32) -> None:
         """Zeros fill the output gradients up to the queries' width."""
-        lower, upper = (
-            [
-                tmem.warp_tile_address(shared.tensor_memory, 16 * i) + k // 2
-                for k in range(0, self.head_dim, PANEL)
-            ]
-            for i in WARP_TILES
-        )
-        self.hold_heads(shared.feed, turn - 4, first_row, lower)
-        self.hold_heads(shared.feed, turn - 2, first_row, upper[: VALUE_DIM // PANEL])
-        tmem.fence_after_sync()
-        for place in upper[VALUE_DIM // PANEL :]:
-            tmem.store_operand(place, [Int32(0)] * (PANEL // 4))
+        self.hold_heads(shared, turn - 4, first_row, 0, self.head_dim)
+        self.hold_heads(shared, turn - 2, first_row, 1, VALUE_DIM)
+        for panel in range(VALUE_DIM // PANEL, self.head_dim // PANEL):
+            tmem.store_operand(self.panel_address(shared, 1, panel), [Int32(0)] * (PANEL // 4))
         tmem.await_stores()
         tmem.hand_over(shared.heads)
 
