@@ -29,7 +29,7 @@ SHELL := bash
 PROGRESS := tee build/last.log | grep --line-buffered -E '^ *(\[[0-9]+/[0-9]+\]|[0-9]+ kernels|Successfully)' \
 	|| { tail -n 40 build/last.log; exit 1; }
 
-.PHONY: help demo test test-large memcheck versions lint wheel kernels same-ptx bench profile clean has-ncu FORCE
+.PHONY: help demo test test-large memcheck versions lint wheel kernels clocks same-ptx bench profile clean has-ncu FORCE
 
 help: ## Show this list
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-10s %s\n", $$1, $$2}' Makefile
@@ -68,6 +68,9 @@ wheel: | build ## Build a wheel into dist/
 
 kernels: .venv/installed ## List the kernels with their registers, shared memory and spills
 	.venv/bin/python -P -m jax_sparse_attn kernels $(ARGS) '$(KERNELS)'
+
+clocks: .venv/installed ## Count the clocks of each hot loop in the machine code
+	.venv/bin/python tools/count_clocks.py $(ARGS)
 
 same-ptx: build/dsl/installed ## Check that the kernels' PTX is that of the revision BASE, apart from names
 	build/dsl/bin/python tools/same_ptx.py '$(BASE)' --filter '$(KERNELS)'

@@ -1,4 +1,4 @@
 """The gradients of block-sparse attention, after the planning in gradients/.
 
-Hopper runs attend_backward_sm90. Every other GPU, Blackwell included, runs the portable kernel.
+Blackwell runs attend_backward_sm100, Hopper attend_backward_sm90, and other GPUs the portable one.
 """

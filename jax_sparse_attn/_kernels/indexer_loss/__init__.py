@@ -1,5 +1,5 @@
-"""The indexer's loss or its gradients, after the planning in gradients/. loss.py is the kernel.
+"""The indexer's loss or its gradients, after the planning in gradients/.
 
-Hopper gives it the products of index_loss_sm90. Every other GPU, Blackwell included, gives it the
-portable ones.
+Blackwell runs index_loss_sm100. Other GPUs run loss.py, with the products of index_loss_sm90 or the
+portable ones. divergence.py has the arithmetic of them all.
 """

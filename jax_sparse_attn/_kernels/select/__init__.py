@@ -1,4 +1,4 @@
 """`select_blocks`: score_blocks sweeps the keys, and choose_blocks merges its splits and sorts.
 
-Hopper runs score_blocks_sm90. Every other GPU, Blackwell included, runs the portable kernel.
+Blackwell runs score_blocks_sm100, Hopper score_blocks_sm90, and other GPUs the portable one.
 """
