@@ -1,4 +1,4 @@
-"""The command line that the indexer, decode and token-sparse benchmarks share."""
+"""The command line that the benchmarks share."""
 
 import argparse
 import json

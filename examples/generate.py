@@ -8,12 +8,14 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from model import Model, Paging, Pools, Sizes
+from model import Model, Paging, Pools
 
 
-def empty_cache(sizes: Sizes, pages: int, page_size: int) -> list[Pools]:
-    shapes = [(pages, page_size, n, sizes.head_dim) for n in (sizes.kv_heads, sizes.kv_heads, 1)]
-    return [Pools(*(jnp.zeros(s, sizes.dtype) for s in shapes)) for _ in range(sizes.layers)]
+def empty_cache(model: Model, pages: int, page_size: int) -> list[Pools]:
+    return [
+        tuple(jnp.zeros((pages, page_size, *row), model.sizes.dtype) for row in layer.cached_rows)
+        for layer in model.layers
+    ]
 
 
 @functools.partial(jax.jit, static_argnames="graph", donate_argnames="cache")
@@ -31,7 +33,7 @@ def generate(
     """Yield the logits [B, vocabulary] of each new token."""
     (batch, length), (graph, state) = prompts.shape, nnx.split(model)
     pages = batch * -(-(length + steps) // page_size)
-    cache, tokens = empty_cache(model.sizes, pages, page_size), prompts
+    cache, tokens = empty_cache(model, pages, page_size), prompts
     table = jax.random.permutation(jax.random.key(0), pages).reshape(batch, -1)  # any order will do
     for step in range(steps):
         paging = Paging(table, jnp.full(batch, length + step))

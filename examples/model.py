@@ -1,4 +1,7 @@
-"""A small model of MSA layers alone, in Flax NNX. One code path trains it and serves it."""
+"""A small model of attention layers alone, in Flax NNX. One code path trains it and serves it.
+
+Its layers are those of msa.py or of deepseek.py.
+"""
 
 import dataclasses
 from typing import Any, NamedTuple
@@ -7,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-import jax_sparse_attn as jsa
+Pools = tuple[jax.Array, ...]  # one layer's cache; each is [pages, page_size, heads, size]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,28 +22,28 @@ class Sizes:
     kv_heads: int = 1
     head_dim: int = 64
     block_size: int = 64
-    top_k: int = 2
+    top_k: int = 2  # blocks
+    top_tokens: int = 32
+    latent_dim: int = 512
     dtype: Any = jnp.bfloat16
     implementation: Any = None
-
-
-class Pools(NamedTuple):
-    """One layer's cache. Each pool is [pages, page_size, heads, head_dim]."""
-
-    key: jax.Array
-    value: jax.Array
-    index_key: jax.Array
 
 
 class Paging(NamedTuple):
     table: jax.Array  # [B, pages_per_sequence]
     lengths: jax.Array  # [B], with the new tokens
 
+    def append(self, pools: Pools, rows: Pools, positions: jax.Array) -> Pools:
+        page, place = jnp.divmod(positions, pools[0].shape[1])
+        at = jnp.take_along_axis(self.table, page, axis=1), place
+        return tuple(pool.at[at].set(new) for pool, new in zip(pools, rows, strict=True))
+
 
 class Report(NamedTuple):
     """What a layer says besides its output."""
 
-    blocks: jax.Array  # [B, T, K, top_k], as the indexer chose them
+    lists: jax.Array  # [B, T, K, top_k], as the indexer chose them
+    entry_tokens: int  # that an entry stands for
     index_loss: jax.Array | None  # when training
     pools: Pools | None  # when serving
 
@@ -55,62 +58,22 @@ def rotate(x: jax.Array, positions: jax.Array) -> jax.Array:
     return jnp.concatenate([a * cos - b * sin, a * sin + b * cos, rest], axis=-1).astype(dtype)
 
 
-class Attention(nnx.Module):
-    def __init__(self, sizes: Sizes, rngs: nnx.Rngs) -> None:
-        def project(heads: int) -> nnx.LinearGeneral:
-            return nnx.LinearGeneral(
-                sizes.width, (heads, sizes.head_dim), dtype=sizes.dtype, rngs=rngs
-            )
+def project(sizes: Sizes, heads: int, size: int, rngs: nnx.Rngs) -> nnx.LinearGeneral:
+    return nnx.LinearGeneral(sizes.width, (heads, size), dtype=sizes.dtype, rngs=rngs)
 
-        self.sizes, self.norm = sizes, nnx.RMSNorm(sizes.width, rngs=rngs)
-        self.query = project(sizes.heads)
-        self.key, self.value = project(sizes.kv_heads), project(sizes.kv_heads)
-        self.index_query, self.index_key = project(sizes.kv_heads), project(1)
-        shape = (sizes.heads, sizes.head_dim)
-        self.out = nnx.LinearGeneral(
-            shape, sizes.width, axis=(-2, -1), dtype=sizes.dtype, rngs=rngs
-        )
 
-    def __call__(
-        self, x: jax.Array, dense: bool, pools: Pools | None, paging: Paging | None
-    ) -> tuple[jax.Array, Report]:
-        sizes, tokens, x = self.sizes, x.shape[1], self.norm(x)
-        options: dict[str, Any] = dict(block_size=sizes.block_size, is_causal=True)
-        options["implementation"] = sizes.implementation
-        positions = jnp.arange(tokens) + (paging.lengths[:, None] - tokens if paging else 0)
-        query, key = rotate(self.query(x), positions), rotate(self.key(x), positions)
-        value = self.value(x)
-        detached = jax.lax.stop_gradient(x)  # the indexer's loss trains nothing but the indexer
-        index_query = rotate(self.index_query(detached), positions)
-        index_key = rotate(self.index_key(detached), positions)
-        if pools and paging:
-            page, place = jnp.divmod(positions, pools.key.shape[1])
-            at = jnp.take_along_axis(paging.table, page, axis=1), place
-            new = zip(pools, (key, value, index_key), strict=True)
-            key, value, index_key = pools = Pools(*(pool.at[at].set(rows) for pool, rows in new))
-            options |= dict(page_table=paging.table, key_value_seq_lengths=paging.lengths)
-
-        lists = blocks = jsa.select_blocks(index_query, index_key, top_k=sizes.top_k, **options)
-        if dense:
-            every = jnp.arange(-(-tokens // sizes.block_size))
-            lists = jnp.broadcast_to(every, (*blocks.shape[:3], len(every)))
-        output, lse = jsa.block_sparse_attention(
-            query, key, value, lists, return_residual=True, **options
-        )
-        index_loss = None
-        if not paging:
-            index = index_query, index_key, None if dense else lists
-            index_loss = jsa.indexer_loss(query, key, *index, residual=lse, **options).mean()
-        return self.out(output), Report(blocks, index_loss, pools)
+def merge_heads(sizes: Sizes, rngs: nnx.Rngs) -> nnx.LinearGeneral:
+    shape = (sizes.heads, sizes.head_dim)
+    return nnx.LinearGeneral(shape, sizes.width, axis=(-2, -1), dtype=sizes.dtype, rngs=rngs)
 
 
 class Model(nnx.Module):
-    def __init__(self, sizes: Sizes, rngs: nnx.Rngs) -> None:
+    def __init__(self, layer: Any, sizes: Sizes, rngs: nnx.Rngs) -> None:
         self.sizes, self.norm = sizes, nnx.RMSNorm(sizes.width, rngs=rngs)
         self.embed = nnx.Embed(
             sizes.vocabulary, sizes.width, embedding_init=nnx.initializers.normal(1), rngs=rngs
         )
-        self.layers = nnx.List(Attention(sizes, rngs) for _ in range(sizes.layers))
+        self.layers = nnx.List(layer(sizes, rngs) for _ in range(sizes.layers))
         self.head = nnx.Linear(sizes.width, sizes.vocabulary, rngs=rngs)
 
     def __call__(
@@ -121,10 +84,11 @@ class Model(nnx.Module):
         cache: list[Pools] | None = None,
         paging: Paging | None = None,
     ) -> tuple[jax.Array, list[Report]]:
-        """Return the logits. With `dense`, every block is attended: the indexer's warm-up."""
-        x, reports = self.embed(tokens), []
+        """Return the logits. With `dense`, every key is attended: the indexer's warm-up."""
+        x, reports, count = self.embed(tokens), [], tokens.shape[1]
+        positions = jnp.arange(count) + (paging.lengths[:, None] - count if paging else 0)
         for i, layer in enumerate(self.layers):
-            attended, report = layer(x, dense, cache[i] if cache else None, paging)
+            attended, report = layer(x, positions, dense, cache[i] if cache else None, paging)
             x += attended
             reports.append(report)
         return self.head(self.norm(x)), reports

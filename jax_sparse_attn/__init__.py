@@ -8,6 +8,8 @@ from ._api.indexer_loss import indexer_loss
 from ._api.packing import Packing
 from ._api.quantized import Quantized, quantize
 from ._api.select_blocks import select_blocks
+from ._api.select_tokens import select_tokens
+from ._api.token_indexer_loss import token_indexer_loss
 from ._api.token_sparse_attention import token_sparse_attention
 from ._base.config import Config
 from ._cuda.runtime.installed import EXPORT_SAFETY_CHECKS
@@ -25,6 +27,8 @@ __all__ = [
     "indexer_loss",
     "quantize",
     "select_blocks",
+    "select_tokens",
+    "token_indexer_loss",
     "token_sparse_attention",
 ]
 

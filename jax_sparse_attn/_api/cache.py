@@ -13,22 +13,28 @@ from .quantized import Quantized
 Cache = jax.Array | Quantized
 
 
-def check_cache(name: str, given: Any, query_name: str, query: jax.Array, paged: bool) -> Cache:
-    """It has the query's batch and head size, and its type unless it is quantized."""
-    cache = given if isinstance(given, Quantized) else checks.floats(name, given, FP8)
-    if isinstance(cache, Quantized):
-        format = FORMATS[cache.format]
-        checks.of_type(f"{name}.data", cache.data, format.data_dtype)
-        scale = checks.scalar(f"{name}.tensor_scale", cache.tensor_scale)
-        cache = dataclasses.replace(cache, tensor_scale=scale)
-        if cache.block_scales is not None:
-            checks.of_type(f"{name}.block_scales", cache.block_scales, FP8)
-            blocks = (*cache.shape[:-1], cache.shape[-1] / format.scaled_channels)
-            if cache.block_scales.shape != blocks:
-                found = list(cache.block_scales.shape)
-                wanted = f"[..., H / {format.scaled_channels}]"
-                raise ValueError(f"{name}.block_scales must be {wanted} like {name}, got {found}")
-    elif cache.dtype not in (query.dtype, FP8):
+def check_format(name: str, given: Any) -> Cache:
+    """Floats of at least 16 bits, plain e4m3, or a `Quantized` whose leaves agree."""
+    if not isinstance(given, Quantized):
+        return checks.floats(name, given, FP8)
+    format = FORMATS[given.format]
+    checks.of_type(f"{name}.data", given.data, format.data_dtype)
+    scale = checks.scalar(f"{name}.tensor_scale", given.tensor_scale)
+    if given.block_scales is not None:
+        checks.of_type(f"{name}.block_scales", given.block_scales, format.scale_dtype)
+        count, found = format.scales_in_row(given.shape[-1]), given.block_scales.shape
+        if found != (*given.shape[:-1], count):
+            raise ValueError(
+                f"{name}.block_scales must be [..., {count}] like {name} in {format.name}, "
+                f"got {list(found)}"
+            )
+    return dataclasses.replace(given, tensor_scale=scale)
+
+
+def check_cache(name: str, given: Any, query_name: str, query: Cache, paged: bool) -> Cache:
+    """It has the query's batch and head size, and its type unless either is quantized."""
+    cache = check_format(name, given)
+    if cache.dtype != query.dtype and min(cache.dtype.itemsize, query.dtype.itemsize) > 1:
         raise TypeError(f"{name} must have {query_name}'s type {query.dtype}, got {cache.dtype}")
     leading = (None,) if paged else query.shape[:-3]
     axes = "pages page_size K H" if paged else "B S K H"

@@ -1,7 +1,6 @@
 """The public function that trains the indexer."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -17,8 +16,8 @@ from .._base.promotion import default_promotion
 from .._primitives.block_sparse import BLOCK_SPARSE_ATTENTION
 from .._primitives.indexer import INDEX_LOSS
 from .._primitives.operation import named_for_checkpoints
-from ..reference.chunks import at_most
 from .packing import Packing
+from .ranges import Ranges, dense_ranges, log_add
 from .scale import check_scale, split_scale
 from .sequences import Layout, check_layout, key_ranges
 
@@ -103,23 +102,6 @@ def indexer_loss(
     )
 
 
-def _reduce_ranges(
-    function: Callable[[jax.Array], jax.Array], merge: Any, lists: jax.Array, ranges: int
-) -> jax.Array:
-    """Merge a function's results for `lists`, and for the following ranges of as many blocks."""
-    if ranges in (0, 1):
-        return function(lists)
-    shifted = jax.checkpoint(lambda number: function(lists + number * lists.shape[-1]))
-    later = 1 + jnp.arange(ranges - 1, dtype=jnp.int32)
-    return lax.scan(lambda so_far, i: (merge(so_far, shifted(i)), None), function(lists), later)[0]
-
-
-def _log_add(a: jax.Array, b: jax.Array) -> jax.Array:
-    """logaddexp, whose gradient stays finite where both are -inf."""
-    empty = (a == -jnp.inf) & (b == -jnp.inf)
-    return jnp.where(empty, -jnp.inf, jnp.logaddexp(jnp.where(empty, 0, a), b))
-
-
 @functools.partial(
     jax.jit,
     static_argnames=("block_size", "scale", "index_scale", "is_causal", "implementation", "config"),
@@ -145,14 +127,10 @@ def _loss(
     index_query, index_factor = split_scale(index_query, scales[1])
     query, key, teacher_lse = lax.stop_gradient((query, key, teacher_lse))
     sequences, _ = key_ranges(layout, query.shape, key.shape, is_causal)
-    ranges, dtype = 1, index_query.dtype
+    ranges, dtype = Ranges(lists), index_query.dtype
     if lists is None:
         blocks = (key.shape[1] + options["block_size"] - 1) // options["block_size"]
-        ranges = (blocks + DENSE_RANGE - 1) // DENSE_RANGE
-        if jax.export.is_symbolic_dim(ranges):  # a scan must be known not to be empty
-            ranges = jax.core.max_dim(ranges, 2)
-        first = jnp.arange(at_most(DENSE_RANGE, blocks), dtype=jnp.int32)
-        lists = jnp.zeros_like(index_query[..., :1], jnp.int32) + first
+        ranges = dense_ranges(index_query[..., :1], blocks, DENSE_RANGE)
         wide = jnp.promote_types(dtype, jnp.float32)  # the ranges' gradients add up in this
         index_query, index_key = index_query.astype(wide), index_key.astype(wide)
     options["function"] = "indexer_loss"
@@ -164,7 +142,7 @@ def _loss(
             return BLOCK_SPARSE_ATTENTION(arrays, scale=scale, sequences=1, **options)[1]
 
         # A checkpoint cannot see the names inside a call that is not differentiated.
-        merged = {"lse": _reduce_ranges(lse, _log_add, lists, ranges)}
+        merged = {"lse": ranges.reduce(lse, log_add)}
         return named_for_checkpoints(merged, options["config"])["lse"]
 
     # The loss is stationary in the student's lse, so only higher derivatives flow through it.
@@ -182,5 +160,5 @@ def _loss(
     def loss(lists: jax.Array) -> jax.Array:
         return INDEX_LOSS(dict(given, block_indices=lists), **static)[0]
 
-    total = _reduce_ranges(loss, jnp.add, lists, ranges)
+    total = ranges.reduce(loss, jnp.add)
     return total if batched else total[0]

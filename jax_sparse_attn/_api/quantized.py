@@ -1,4 +1,4 @@
-"""Keys and values in 8 and 4 bits."""
+"""Keys, values and index queries in 8 and 4 bits."""
 
 import dataclasses
 import functools
@@ -18,7 +18,7 @@ from .._base.pytree import pytree
 from .._primitives.refusals import without_narrow_gradients
 from ..reference.formats import FORMATS, FP8, Nvfp4, decode, divide, format_of
 
-Format = Literal["fp8", "nvfp4"]
+Format = Literal["fp8", "fp8_rows", "nvfp4"]
 _SMALLEST_SCALE, _LARGEST_SCALE = float(np.finfo(np.float32).tiny), float(np.finfo(np.float32).max)
 
 
@@ -30,7 +30,8 @@ class Quantized:
     Attributes:
         data: float8_e4m3fn [..., H]; or for NVFP4, e2m1 codes as uint8 [..., H / 2], with the even
             channel in the low nibble.
-        block_scales: for NVFP4, float8_e4m3fn [..., H / 16]; otherwise None.
+        block_scales: for NVFP4, float8_e4m3fn [..., H / 16]; for "fp8_rows", float32 [..., 1],
+            whose signs are ignored; otherwise None.
         tensor_scale: a float32 scalar. A value is the product of its code and its scales.
     """
 
@@ -40,7 +41,7 @@ class Quantized:
 
     @property
     def format(self) -> Format:
-        return cast(Format, format_of(self.block_scales).name)
+        return cast(Format, format_of(self.data, self.block_scales).name)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -99,11 +100,11 @@ class Quantized:
         """
         codes = jnp.asarray(checks.of_type("data", data, jnp.uint8))
         scales = jnp.asarray(checks.of_type("block_scales", block_scales, FP8, jnp.uint8))
-        if codes.ndim == 0 or 2 * codes.shape[-1] % Nvfp4.scaled_channels:
+        if codes.ndim == 0 or 2 * codes.shape[-1] % Nvfp4.channel_multiple:
             raise ValueError(
                 f"data must be [..., H / 2] with H a multiple of 16, got {codes.shape}"
             )
-        shape = (*codes.shape[:-1], 2 * codes.shape[-1] // Nvfp4.scaled_channels)
+        shape = (*codes.shape[:-1], 2 * codes.shape[-1] // Nvfp4.channel_multiple)
         if checks.one_of("scale_layout", scale_layout, "linear", "128x4") == "128x4":
             scales = _from_128x4(scales, shape)
         if scales.shape != shape:
@@ -175,7 +176,7 @@ def _check_tensor_scale(value: Any, signed: bool = False) -> jax.Array:
 def _check_values(x: ArrayLike, format: Format) -> jax.Array:
     values = checks.floats("x", x)
     checks.one_of("format", format, *FORMATS)
-    multiple = FORMATS[format].scaled_channels or 1
+    multiple = FORMATS[format].channel_multiple
     if values.ndim == 0 or values.shape[-1] % multiple:
         raise ValueError(
             f"x must be [..., H], in {format} with H a multiple of {multiple}, got {values.shape}"
@@ -184,15 +185,15 @@ def _check_values(x: ArrayLike, format: Format) -> jax.Array:
 
 
 def quantize(x: ArrayLike, format: Format, *, tensor_scale: ArrayLike | None = None) -> Quantized:
-    """Round an array [..., H] to "fp8" or "nvfp4". Values beyond the format's range saturate.
+    """Round an array [..., H] to 8 or 4 bits. Values beyond the format's range saturate.
 
     No gradient flows through the result: asking for one is an error.
 
     Args:
         x: floats. For NVFP4, H must be a multiple of 16, and a NaN spoils its 16 channels.
-        format: "fp8" or "nvfp4".
+        format: "fp8", "nvfp4", or "fp8_rows", which has a scale for each row of H values.
         tensor_scale: a positive scalar. The default maps the largest finite value to the format's
-            largest.
+            largest; for "fp8_rows" it is 1.
     """
     values = _check_values(x, format)
     scale = None if tensor_scale is None else _check_tensor_scale(tensor_scale)
@@ -204,7 +205,9 @@ def quantize(x: ArrayLike, format: Format, *, tensor_scale: ArrayLike | None = N
 def _quantize(values: jax.Array, scale: jax.Array | None, format: Format) -> Quantized:
     """Jitted, so that an eager call makes no float32 copies of a whole pool."""
     values = values.astype(jnp.float32)
-    if scale is None:
+    if scale is None and not FORMATS[format].largest:
+        scale = jnp.ones((), jnp.float32)
+    elif scale is None:
         largest = jnp.abs(values).max(where=jnp.isfinite(values), initial=0)
         fitted = functools.reduce(operator.truediv, FORMATS[format].largest, largest)
         scale = jnp.where(largest > 0, jnp.maximum(fitted, _SMALLEST_SCALE), 1)

@@ -1,7 +1,7 @@
 """The public function that chooses each query's blocks."""
 
 import functools
-from typing import Any
+from typing import Any, Literal, Unpack, overload
 
 import jax
 from jax.typing import ArrayLike
@@ -11,10 +11,50 @@ from .._base.checks import Implementation
 from .._base.config import Config, config_or_default
 from .._base.promotion import default_promotion
 from .._primitives.indexer import SELECT_BLOCKS
-from .cache import Cache, cache_operands, check_cache
+from .cache import Cache, cache_operands
 from .packing import Packing
 from .quantized import Quantized
+from .selection import SelectionOptions, check_counts, check_index_key
 from .sequences import Layout, check_layout, key_ranges
+
+
+class _Options(SelectionOptions, total=False):
+    block_size: int
+    local_blocks: int
+    initial_blocks: int
+
+
+@overload
+def select_blocks(
+    index_query: ArrayLike,
+    index_key: ArrayLike | Quantized,
+    *,
+    top_k: int,
+    return_scores: Literal[False] = False,
+    **options: Unpack[_Options],
+) -> jax.Array: ...
+
+
+@overload
+def select_blocks(
+    index_query: ArrayLike,
+    index_key: ArrayLike | Quantized,
+    *,
+    top_k: int,
+    return_scores: Literal[True],
+    **options: Unpack[_Options],
+) -> tuple[jax.Array, jax.Array]: ...
+
+
+@overload
+def select_blocks(
+    index_query: ArrayLike,
+    index_key: ArrayLike | Quantized,
+    *,
+    top_k: int,
+    return_scores: bool,
+    **options: Unpack[_Options],
+) -> jax.Array | tuple[jax.Array, jax.Array]: ...
 
 
 def select_blocks(
@@ -31,9 +71,10 @@ def select_blocks(
     query_positions: ArrayLike | None = None,
     packing: Packing | None = None,
     page_table: ArrayLike | None = None,
+    return_scores: bool = False,
     implementation: Implementation | None = None,
     config: Config | None = None,
-) -> jax.Array:
+) -> jax.Array | tuple[jax.Array, jax.Array]:
     """Choose the `top_k` blocks with the largest dot product over their visible keys.
 
     A block with no visible key is never returned. NaN products are skipped, and a block with
@@ -47,21 +88,15 @@ def select_blocks(
         top_k: entries in a list.
         local_blocks: this many blocks that end with the query's own are always kept.
         initial_blocks: so are this many from the sequence's start. Both count toward `top_k`.
+        return_scores: also return each entry's float32 score: inf if it is forced, and -inf for -1.
 
     Returns:
-        int32 [B, T, K, top_k]: ascending, and then -1.
+        int32 [B, T, K, top_k]: ascending, and then -1. With `return_scores`, a tuple of that and
+        the scores.
     """
     query = checks.queries("index_query", index_query, "K")
-    key = check_cache("index_key", index_key, "index_query", query, page_table is not None)
-    if key.shape[-2] != 1:
-        raise ValueError(f"index_key must have one head, got shape {list(key.shape)}")
-    counts = {"top_k": top_k, "local_blocks": local_blocks, "initial_blocks": initial_blocks}
-    counts = {name: checks.static_int(name, x, 0, checks.INT32_MAX) for name, x in counts.items()}
-    if local_blocks + initial_blocks > top_k:
-        raise ValueError(
-            f"local_blocks + initial_blocks must be at most top_k, which is {top_k}, "
-            f"got {local_blocks} + {initial_blocks}"
-        )
+    key = check_index_key(index_key, query, page_table is not None)
+    counts = check_counts(top_k, local_blocks=local_blocks, initial_blocks=initial_blocks)
     is_causal = checks.static_bool("is_causal", is_causal)
     given: Any = (query_seq_lengths, key_value_seq_lengths, query_positions, packing, page_table)
     return _select(
@@ -71,6 +106,7 @@ def select_blocks(
         **counts,
         block_size=checks.static_int("block_size", block_size, minimum=1),
         is_causal=is_causal,
+        return_scores=checks.static_bool("return_scores", return_scores),
         implementation=checks.implementation(implementation),
         config=config_or_default(config),
     )
@@ -80,16 +116,17 @@ def select_blocks(
     jax.jit,
     static_argnames=(
         *("top_k", "local_blocks", "initial_blocks", "block_size", "is_causal"),
-        *("implementation", "config"),
+        *("return_scores", "implementation", "config"),
     ),
 )
 @default_promotion()
 def _select(
     query: jax.Array, key: Cache, layout: Layout, *, is_causal: bool, **options: Any
-) -> jax.Array:
+) -> Any:
     batched, paged = query.ndim == 4, layout.page_table is not None
     query, key = jax.lax.stop_gradient((query if batched else query[None], key))
     ranges, sequences = key_ranges(layout, query.shape, key.shape, is_causal)
     operands = {"query": query, **cache_operands("key", key, paged or not batched), **ranges}
-    [indices] = SELECT_BLOCKS(operands, sequences=sequences if paged else 1, **options)
-    return indices if batched else indices[0]
+    results = SELECT_BLOCKS(operands, sequences=sequences if paged else 1, **options)
+    lists, *scores = (x if batched else x[0] for x in results)
+    return (lists, *scores) if scores else lists

@@ -1,6 +1,7 @@
 """Reduce lengths, positions, packing, pages and the causal mask to three integers a query."""
 
 import math
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -37,7 +38,8 @@ def check_layout(
 
     if given.packing is not None:
         packing = _check_packing(given, batch, queries)
-        return Layout(None, None, None, packing, _check_table(given, batch, key_shape[1]))
+        positions = checked("query_positions", given.query_positions, "B T", queries)
+        return Layout(None, None, positions, packing, _check_table(given, batch, key_shape[1]))
     unplaced = given.query_seq_lengths is None and given.query_positions is None
     square = queries == keys > 1 and given.page_table is None
     if is_causal and square and unplaced and given.key_value_seq_lengths is not None:
@@ -83,7 +85,7 @@ def _check_packing(given: Layout, batch: tuple[int, ...], queries: int) -> Packi
     if not isinstance(given.packing, Packing):
         raise TypeError(f"packing must be a Packing or None, got {type(given.packing).__name__}")
     for name, value in given._asdict().items():
-        if name not in ("packing", "page_table") and value is not None:
+        if name.endswith("lengths") and value is not None:
             raise ValueError(f"packing replaces {name}, but both were given")
 
     def checked(leaf: Any) -> jax.Array:
@@ -125,8 +127,27 @@ def key_ranges(
         start, token = jnp.zeros((), jnp.int32), jnp.arange(queries, dtype=jnp.int32)
         after = clamped(layout.query_seq_lengths, queries) - 1 - token
         length = jnp.where(after < 0, 0, clamped(layout.key_value_seq_lengths, keys))
-        position = length - 1 - after if layout.query_positions is None else layout.query_positions
+        position = length - 1 - after
+    position = position if layout.query_positions is None else layout.query_positions
     visible = position.clip(-1, length - 1) + 1 if is_causal else length
     numbers = {"key_start": start, "visible": visible, "position": position}
     ranges = {name: jnp.broadcast_to(x, (batch, queries)) for name, x in numbers.items()}
     return {**ranges, "page_table": table}, sequences
+
+
+def resolve_tokens(
+    lists: jax.Array, lengths: jax.Array | None, ranges: Mapping[str, Any]
+) -> dict[str, jax.Array]:
+    """Turn entries into keys of the batch row, or -1; and give each list's length without its -1s.
+
+    `ranges` are those of `key_ranges`.
+    """
+    start, visible = (ranges[name][..., None, None] for name in ("key_start", "visible"))
+    place = jnp.arange(lists.shape[-1], dtype=jnp.int32)
+    counts = (lists >= 0) & (lists < visible)
+    if lengths is not None:
+        counts &= place < lengths[..., None, None]
+    return {
+        "token_indices": jnp.where(counts, start + lists, -1),
+        "top_k_lengths": jnp.where(counts, place + 1, 0).max((2, 3), initial=0),
+    }

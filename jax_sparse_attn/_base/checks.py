@@ -102,10 +102,14 @@ def of_type(name: str, value: Any, *dtypes: Any) -> Any:
 
 def queries(name: str, value: Any, heads: str = "N") -> jax.Array:
     array = floats(name, value)
+    query_shape(name, array, heads)
+    return array
+
+
+def query_shape(name: str, array: Any, heads: str) -> None:
     if array.ndim not in (3, 4) or array.shape[-1] == 0:
         expected = f"[B, T, {heads}, H] or [T, {heads}, H] with H > 0"
         raise ValueError(f"{name} must have shape {expected}, got {list(array.shape)}")
-    return array
 
 
 def like(name: str, value: Any, other_name: str, other: jax.Array) -> jax.Array:
@@ -119,6 +123,15 @@ def heads(name: str, key: Any, query: jax.Array) -> None:
         raise ValueError(
             f"{name}'s {key.shape[-2]} heads must divide query's {query.shape[-2]} heads"
         )
+
+
+def index_weights(value: Any, index_query: Any) -> jax.Array:
+    """One for each index head, of which there must be some."""
+    if index_query.shape[-2] == 0:
+        raise ValueError(f"index_query must have a head, got shape {list(index_query.shape)}")
+    array = floats("index_weights", value)
+    shape("index_weights", array, "B T J", index_query.shape[:-1])
+    return array
 
 
 def integers(name: str, value: Any) -> Any:

@@ -38,8 +38,8 @@ class Cache:
         check_limits({"keys over all batch rows": (max(self.rows, numbered), INT32_MAX - 1024)})
 
     def _format(self, name: str) -> str | None:
-        quantized = self._arrays[name].dtype.itemsize == 1
-        return format_of(self._arrays.get(f"{name}_block_scales")).name if quantized else None
+        data, scales = self._arrays[name], self._arrays.get(f"{name}_block_scales")
+        return format_of(data, scales).name if data.dtype.itemsize == 1 else None
 
     def operands(self) -> Arrays:
         """The cache's own, and each query's range of keys."""
@@ -63,15 +63,18 @@ class Cache:
         maps = self._map(key, tile_rows), value and self._map(value, tile_rows)
         return cache_params.FlatCache(*maps, key, value, self.kv_heads)
 
-    def params(self, places: Mapping[str, Place], tile_rows: int) -> cache_params.Cache:
+    def pages(self, places: Mapping[str, Place]) -> cache_params.Pages:
         shift = self.page_size.bit_length() - 1
+        return cache_params.Pages(places.get("page_table"), shift, self.rows >> shift)
+
+    def params(self, places: Mapping[str, Place], tile_rows: int) -> cache_params.Cache:
         return cache_params.Cache(
             *self.flat_params(places, tile_rows),
             key_block_scales=places.get("key_block_scales"),
             value_block_scales=places.get("value_block_scales"),
             key_scale=places.get("key_scale"),
             value_scale=places.get("value_scale"),
-            pages=cache_params.Pages(places.get("page_table"), shift, self.rows >> shift),
+            pages=self.pages(places),
         )
 
     def _map(self, base: Place, tile_rows: int) -> TensorMap:

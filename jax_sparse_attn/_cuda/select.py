@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from .._base.checks import INT32_MAX
 from .._base.config import Config
 from .._kernels.select.params import MAX_SPLITS, NARROW, STEP_KEYS, WIDE, ChooseBlocks, ScoreBlocks
+from ..reference.select import empty_lists, list_shapes
 from .cache import Cache
 from .calls import Arrays, check_budget, check_limits
 from .problem import MAX_TOP_K
@@ -35,16 +36,15 @@ def select(
     sequences: int,
     local_blocks: int,
     initial_blocks: int,
+    return_scores: bool,
 ) -> list[jax.Array]:
-    """Return the lists, or raise Unsupported."""
+    """Return the lists and any scores, or raise Unsupported."""
     target, cache, query = find_target(config), Cache(arrays), arrays["query"]
     batch, queries, heads, head_dim = query.shape
     features = dict(dtype=query.dtype.name, head_dim=head_dim, cache=cache.format)
     capacity = NARROW if top_k <= NARROW else WIDE
-    if (
-        _tile_rows(target) * (8 * capacity + 8 + 4 * top_k) + 3 * ALIGNMENT
-        > config.max_workspace_bytes
-    ):
+    row_bytes, padding = 8 + 4 * top_k * (1 + return_scores), (3 + return_scores) * ALIGNMENT
+    if _tile_rows(target) * (8 * capacity + row_bytes) + padding > config.max_workspace_bytes:
         target = find_target(dataclasses.replace(config, portable=True))  # its tiles are smaller
     score, choose = target.kernel("score_blocks", **features), target.kernel("choose_blocks")
     if block_size not in BLOCK_SIZES:
@@ -53,16 +53,16 @@ def select(
     check_limits(
         {"entries in a list": (top_k, MAX_TOP_K), "rows (B * T * K)": (rows, INT32_MAX // 2)}
     )
-    lists = jax.ShapeDtypeStruct((batch, queries, heads, top_k), jnp.int32)
-    if 0 in (lists.size, cache.rows, cache.row_keys):
-        return [jnp.full(lists.shape, -1, jnp.int32)]
+    shape = (batch, queries, heads, top_k)
+    if 0 in (*shape, cache.rows, cache.row_keys):
+        return empty_lists(shape, return_scores)
 
     tile_rows = _tile_rows(target)
     row_tiles = ceil_div(queries * heads, tile_rows)
     tiles = batch * row_tiles
-    budget = min(config.max_workspace_bytes, MAX_CHUNK_BYTES) - 3 * ALIGNMENT
-    split_bytes, other_bytes = 8 * capacity * tile_rows, (8 + 4 * top_k) * tile_rows
-    check_budget(split_bytes + other_bytes + 3 * ALIGNMENT, config.max_workspace_bytes)
+    budget = min(config.max_workspace_bytes, MAX_CHUNK_BYTES) - padding
+    split_bytes, other_bytes = 8 * capacity * tile_rows, row_bytes * tile_rows
+    check_budget(split_bytes + other_bytes + padding, config.max_workspace_bytes)
     steps = ceil_div(cache.row_keys // sequences, STEP_KEYS)
     wanted = min(ENOUGH_CTAS // tiles, steps // LEAST_STEPS, MAX_SPLITS)
     splits = max(1, min(wanted, (budget // tiles - other_bytes) // split_bytes))
@@ -71,9 +71,11 @@ def select(
         candidates=chunk_tiles * splits * split_bytes,
         cutoffs=8 * chunk_tiles * tile_rows,
         chosen=4 * top_k * chunk_tiles * tile_rows,
+        chosen_ranks=4 * top_k * chunk_tiles * tile_rows * return_scores,
     )
     operands = {"query": query, "position": arrays["position"]} | cache.operands()
-    program = Program(operands, {"block_indices": lists})
+    results = dict(zip(("lists", "scores"), list_shapes(shape, return_scores), strict=False))
+    program = Program(operands, results)
     program.add_workspace(offsets)
     at = program.places
     for first, done in itertools.product(range(0, tiles, chunk_tiles), range(0, top_k, capacity)):
@@ -101,7 +103,9 @@ def select(
             candidates=at["candidates"],
             cutoffs=at["cutoffs"],
             chosen=at["chosen"],
-            block_indices=at["block_indices"],
+            chosen_ranks=at["chosen_ranks"] if return_scores else None,
+            block_indices=at["lists"],
+            scores=at.get("scores"),
             rows=count * tile_rows,
             tile_rows=tile_rows,
             queries=queries,
@@ -115,4 +119,8 @@ def select(
         )
         program.launch(score, count * splits, sweep)
         program.launch_threads(choose, 32 * merge.rows, merge)
-    return [program.call()["block_indices"]]
+    called = program.call()
+    if return_scores and cache.format:  # the kernels take only the tensor scale's sign
+        scores, size = called["scores"], jnp.abs(operands["key_scale"])
+        called["scores"] = jnp.where(jnp.isfinite(scores), scores * size, scores)
+    return [called[name] for name in results]

@@ -1,4 +1,4 @@
-"""Launch token-sparse attention and its gradients."""
+"""Launch token-sparse attention, its gradients, and the teacher of its indexer."""
 
 import math
 from collections.abc import Mapping
@@ -146,6 +146,30 @@ def attend(arrays: Arrays, config: Config, *, value_dim: int, scale: float) -> l
         return parts
     outputs, residuals, largest = (x.reshape(splits, -1, *x.shape[1:]) for x in parts)
     return [*combine(arrays | {"outputs": outputs, "residuals": residuals}, config), largest.max(0)]
+
+
+def teach(arrays: Arrays, config: Config, *, scale: float) -> list[jax.Array]:
+    """Return each entry's weights summed over the heads; or where there is no "lse", that."""
+    query, positive = positive_scale(arrays["query"], scale)
+    kernel = find_target(config).kernel(
+        "token_teacher", dtype=query.dtype.name, head_dim=query.shape[3]
+    )
+    _check(arrays, VALUE_DIM, positive)
+    weighs = "lse" in arrays
+    shape = arrays["token_indices"].shape if weighs else query.shape[:3]
+    if _is_empty(arrays):
+        return [jnp.full(shape, 0 if weighs else -jnp.inf, jnp.float32)]
+    names = ["weights"] if weighs else ["lse", "max_logits"]
+    results = dict.fromkeys(names, jax.ShapeDtypeStruct(shape, jnp.float32))
+    program = Program(_operands(arrays | {"query": query}, "lse"), results)
+    at = program.places
+    params = _params(arrays, at, positive)._replace(
+        head_groups=1, lse=at["lse"], max_logits=at.get("max_logits"), weights=at.get("weights")
+    )
+    if weighs:
+        program.zero(at["weights"], 4 * math.prod(shape))
+    program.launch(kernel, params.slots, params)
+    return [program.call()[names[0]]]
 
 
 def _key_split_entries(keys: int, padded_top_k: int, channels: int) -> int:

@@ -13,6 +13,8 @@ from .._api.combine import combine
 from .._api.indexer_loss import indexer_loss
 from .._api.quantized import quantize
 from .._api.select_blocks import select_blocks
+from .._api.select_tokens import select_tokens
+from .._api.token_indexer_loss import token_indexer_loss
 from .._api.token_sparse_attention import token_sparse_attention
 
 BLOCK, HEAD_DIM, LATENT_DIM = 128, 128, 576
@@ -135,6 +137,33 @@ class Job:
         shared = {"key_value": self._normal(self.tokens, 1, LATENT_DIM)}
         return Call(token_sparse_attention, per_query, shared, floats)
 
+    def _token_index(self, queries: int) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Each query's arrays, and the keys. Small multiples of a half make the scores exact."""
+        shapes = (1, queries, self.heads, HEAD_DIM), (1, self.tokens, 1, HEAD_DIM)
+        query, key = (
+            (self._rng.integers(-3, 4, x, np.int8) / 2).astype(jnp.bfloat16) for x in shapes
+        )
+        weights = self._rng.integers(-2, 3, query.shape[:3]).astype(np.float32) / 8
+        positions = self.positions[:, -queries:]
+        per_query = dict(index_query=query, index_weights=weights, query_positions=positions)
+        return per_query, {"index_key": key}
+
+    def token_selection(self, narrow: bool = False) -> Call:
+        """In fp8 it is a step of decode."""
+        per_query, shared = self._token_index(2 if narrow else self.tokens // 16)
+        if narrow:
+            per_query["index_query"] = per_query["index_query"].astype(jnp.float8_e4m3fn)
+            shared["index_key"] = shared["index_key"].astype(jnp.float8_e4m3fn)
+        select = functools.partial(select_tokens, top_k=self.tokens // 8, is_causal=True)
+        return Call(select, per_query, shared)
+
+    def token_loss(self) -> Call:
+        _, queries, keys, *_ = self.token_attention()
+        per_query, shared = self._token_index(self.tokens // 16)
+        loss = functools.partial(token_indexer_loss, is_causal=True)
+        floats = ("index_query", "index_key", "index_weights")
+        return Call(loss, queries | per_query, keys | shared, floats)
+
 
 # name: (the call, a kernel that some families lack for it)
 CALLS: dict[str, tuple[Callable[[Job], Call], str | None]] = {
@@ -153,4 +182,7 @@ CALLS: dict[str, tuple[Callable[[Job], Call], str | None]] = {
     "indexer-loss": (Job.loss, None),
     "token-attention": (Job.token_attention, "attend_tokens"),
     "token-backward": (lambda job: job.token_attention(("query", "key_value")), "token_slopes"),
+    "token-selection": (Job.token_selection, None),
+    "fp8-token-selection": (lambda job: job.token_selection(narrow=True), None),
+    "token-indexer-loss": (Job.token_loss, None),
 }

@@ -50,7 +50,9 @@ def _error(call: Call, got: Any, sample: np.ndarray) -> float:
     errors = [roundings(result.astype(jnp.bfloat16), want, None if call.floats else -1)]
     for name, gradient in gradients.items():
         sampled = gradient[:, sample] if name in call.per_query else gradient
-        errors.append(roundings(np.asarray(sampled), want_gradients[name], None))
+        errors.append(
+            roundings(np.asarray(sampled).astype(jnp.bfloat16), want_gradients[name], None)
+        )
     return float(np.max(errors))
 
 

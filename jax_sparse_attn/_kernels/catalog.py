@@ -12,10 +12,13 @@ from .gradients import params as gradients
 from .indexer_loss import params as indexer_loss
 from .prefill import params as prefill
 from .select import params as select
+from .select_tokens import params as select_tokens
+from .token_loss import params as token_loss
 from .token_sparse import params as token_sparse
 from .variant import FAMILIES, PORTABLE, SM90, SM100, Family, Variant, runs_on
 
 DTYPES = ("bfloat16", "float16")
+FP8 = "float8_e4m3fn"
 QUANTIZED = ("fp8", "nvfp4")  # each is a class in cache/formats.py
 
 
@@ -33,6 +36,7 @@ _PREFILL = _BLOCKS + _features(head_dim=[128], block_size=_SIZES, cache=QUANTIZE
 _DECODE = _features(head_dim=_SIZES) + _features(head_dim=[128], cache=QUANTIZED)
 _SELECT = _features(head_dim=_SIZES, cache=(None, "fp8"))
 _LOSS = _features(head_dim=_SIZES, block_size=_SIZES, index_dim=_SIZES)
+_NARROW_SELECT = _features(dtype=[FP8], head_dim=_SIZES, cache=["fp8"])  # not for mma.sync
 _TOKENS = _features(head_dim=(576, 512))
 # folder.kernel: its signature, its variants, and the families that have a file for it. A family
 # borrows what it lacks from the portable one.
@@ -43,6 +47,10 @@ _FAMILY_KERNELS: dict[str, tuple[type, list[dict[str, Any]], Sequence[Family]]] 
     "decode.attend_decode": (decode.AttendDecode, _DECODE, (PORTABLE,)),
     "select.score_blocks": (select.ScoreBlocks, _SELECT, FAMILIES),
     "indexer_loss.index_loss": (indexer_loss.IndexLoss, _LOSS, FAMILIES),
+    "select_tokens.score_tokens": (select_tokens.ScoreTokens, _SELECT + _NARROW_SELECT, FAMILIES),
+    "token_loss.score_entries": (token_loss.Entries, _features(head_dim=_SIZES), (PORTABLE,)),
+    "token_loss.entry_gradients": (token_loss.Entries, _features(head_dim=_SIZES), (PORTABLE,)),
+    "token_sparse.token_teacher": (token_sparse.Tokens, _TOKENS, FAMILIES),
     "token_sparse.attend_tokens": (token_sparse.Tokens, _TOKENS, (SM100, SM90)),
     "token_sparse.token_slopes": (token_sparse.Tokens, _TOKENS, (SM100, SM90)),
     "token_sparse.token_queries": (token_sparse.Tokens, _TOKENS, (SM100, SM90)),
@@ -65,6 +73,7 @@ _SHARED_KERNELS: dict[str, tuple[type, list[dict[str, Any]]]] = {
     "gradients.prepare_rows": (gradients.PrepareRows, _features()),
     "gradients.round_gradients": (gradients.RoundGradients, _ANY_FLOAT),
     "select.choose_blocks": (select.ChooseBlocks, _NONE),
+    "select_tokens.choose_tokens": (select_tokens.ChooseTokens, _NONE),
 }
 # A B300 has twice the exponentials, but ptxas spaces them for its target. So the kernels that they
 # bound are built for it too, and its others are the family's.
@@ -95,7 +104,8 @@ def _variants() -> Iterator[Variant]:
         for family in families:
             module = f"{path}_{family.name}"
             for arch, features in itertools.product(_archs(family, kernel(path)), variants):
-                yield Variant(kernel(path), signature, module, arch, family, **features)
+                if family != PORTABLE or features not in _NARROW_SELECT:
+                    yield Variant(kernel(path), signature, module, arch, family, **features)
     for (path, signature), family in itertools.product(_TILED_KERNELS.items(), FAMILIES):
         yield from (Variant(kernel(path), signature, path, arch, family) for arch in family.archs)
     for arch, (path, (signature, variants)) in itertools.product(ARCHS, _SHARED_KERNELS.items()):

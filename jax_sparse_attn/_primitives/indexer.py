@@ -1,4 +1,4 @@
-"""The operations that select blocks and train the selector."""
+"""The operations that select blocks and train their selector."""
 
 from typing import Any
 
@@ -8,12 +8,14 @@ import jax.numpy as jnp
 from .._cuda import indexer_loss as loss_kernels
 from .._cuda import select as select_kernels
 from ..reference.index_loss import index_loss
-from ..reference.select import select
+from ..reference.select import list_shapes, select_blocks
 from .operation import Operation, Shapes
 
 
-def _list_shapes(shapes: Shapes, *, top_k: int, **_: Any) -> list[jax.ShapeDtypeStruct]:
-    return [jax.ShapeDtypeStruct((*shapes["query"].shape[:3], top_k), jnp.int32)]
+def _list_shapes(
+    shapes: Shapes, *, top_k: int, return_scores: bool, **_: Any
+) -> list[jax.ShapeDtypeStruct]:
+    return list_shapes((*shapes["query"].shape[:3], top_k), return_scores)
 
 
 def _loss_shapes(shapes: Shapes, **_: Any) -> list[jax.ShapeDtypeStruct]:
@@ -28,9 +30,9 @@ SELECT_BLOCKS = Operation(
         "key_scale": "",
         **dict.fromkeys(("key_start", "visible", "position"), "bt"),
     },
-    results=("block_indices",),
+    results=("block_indices", "scores"),
     result_shapes=_list_shapes,
-    reference=select,
+    reference=select_blocks,
     kernels=select_kernels.select,
     keys=("key", "key_block_scales"),
 )

@@ -25,7 +25,7 @@ class Operation:
     Args:
         name: the forward primitive's.
         operands: each one's axes, as in axes.py. The first decides how a mesh is split.
-        results: their names. The axes of each begin with "bth".
+        results: their names. The axes of each begin with "bth". A call may leave the last ones out.
         result_shapes: (operands' shapes, **options) -> the results', in order.
         reference: (**operands, **options) -> the results, in order.
         kernels: (operands, config, **options) -> the results, in order; or raises Unsupported.
@@ -57,7 +57,7 @@ class Operation:
             keys,
             self._result_avals,
             self._reference_results,
-            lambda *args, **options: dict(zip(results, kernels(*args, **options), strict=True)),
+            lambda *args, **options: self._named(kernels(*args, **options)),
         )
         self._backward = Primitive(
             f"{name}_backward",
@@ -98,7 +98,10 @@ class Operation:
             results = named_for_checkpoints(results, config)
         else:
             results = self._bind(given, call)
-        return [results[name] for name in self._results]
+        return [results[name] for name in self._results if name in results]
+
+    def _named(self, results: Sequence[Any]) -> dict[str, Any]:
+        return dict(zip(self._results[: len(results)], results, strict=True))
 
     def _has_gradient(self, name: str, array: Any) -> bool:
         return name in self._differentiable and jnp.issubdtype(array.dtype, jnp.floating)
@@ -131,7 +134,7 @@ class Operation:
         shapes = self._result_shapes(one_example(avals, mapped), **options)
         return {
             name: split.result(name, first, examples + shape.shape, shape.dtype)
-            for name, shape in zip(self._results, shapes, strict=True)
+            for name, shape in self._named(shapes).items()
         }
 
     def _gradient_avals(self, avals: Any, split: Split, mapped: int, **_: Any) -> Any:
@@ -141,7 +144,7 @@ class Operation:
         }
 
     def _reference_results(self, operands: Arrays, **options: Any) -> Arrays:
-        return dict(zip(self._results, self._reference(**operands, **options), strict=True))
+        return self._named(self._reference(**operands, **options))
 
     def _reference_gradients(self, arrays: Arrays, **options: Any) -> Arrays:
         operands = {name: x for name, x in arrays.items() if name in self._operands}

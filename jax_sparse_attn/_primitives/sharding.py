@@ -142,3 +142,9 @@ def vary_alike(arrays: Arrays) -> Arrays:
         else x
         for name, x in arrays.items()
     }
+
+
+def sum_over_own_axes(array: jax.Array, source: jax.Array, other: jax.Array) -> jax.Array:
+    """Inside `shard_map`, sum along the axes where `source` varies and `other` does not."""
+    own, shared = (jax.typeof(x).manual_axis_type.varying for x in (source, other))
+    return lax.psum(array, tuple(sorted(own - shared)))

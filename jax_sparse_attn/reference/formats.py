@@ -22,8 +22,12 @@ class Format:
     data_dtype: DTypeLike
     code_dtype: DTypeLike = FP8
     packed_channels = 1  # in one element of the data
-    scaled_channels = 0  # that share an e4m3 block scale, if there are such
-    largest: tuple[float, ...]  # the factors of the largest value
+    scale_dtype: DTypeLike = FP8
+    channel_multiple = 1  # of H
+    largest: tuple[float, ...]  # the factors of the largest value; none if block scales cover all
+
+    def scales_in_row(self, channels: int) -> float:
+        return 0
 
     def encode(self, values: jax.Array) -> Leaves:
         raise NotImplementedError
@@ -43,11 +47,33 @@ class Fp8(Format):
         return data.astype(jnp.float32)
 
 
+class Fp8Rows(Format):
+    """A row's scale counts without its sign, so that it commutes with the indexer's ReLU."""
+
+    name, data_dtype, scale_dtype, largest = "fp8_rows", FP8, jnp.float32, ()
+    _LEAST = 1e-4  # stands in for a row's largest size where that is smaller
+
+    def scales_in_row(self, channels: int) -> float:
+        return 1
+
+    def encode(self, values: jax.Array) -> Leaves:
+        sizes = jnp.where(jnp.isfinite(values), jnp.abs(values), 0)
+        scales = lax.stop_gradient(sizes).max(-1, keepdims=True, initial=self._LEAST) / 448
+        return Fp8().encode(values / scales)[0], scales
+
+    def decode(self, data: jax.Array, block_scales: jax.Array | None) -> jax.Array:
+        assert block_scales is not None
+        return data.astype(jnp.float32) * jnp.abs(block_scales)
+
+
 class Nvfp4(Format):
     name, data_dtype, largest = "nvfp4", jnp.uint8, (448.0, 6.0)
-    packed_channels, scaled_channels = 2, 16
+    packed_channels, channel_multiple = 2, 16
     code_dtype = jnp.float4_e2m1fn
     _SIZES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+
+    def scales_in_row(self, channels: int) -> float:
+        return channels / 16 if channels % 16 else channels // 16
 
     def encode(self, values: jax.Array) -> Leaves:
         blocks = values.reshape(*values.shape[:-1], values.shape[-1] // 16, 16)
@@ -76,13 +102,13 @@ class Nvfp4(Format):
 FORMATS = {format.name: format() for format in Format.__subclasses__()}
 
 
-def format_of(block_scales: jax.Array | None) -> Format:
+def format_of(data: jax.Array, block_scales: jax.Array | None) -> Format:
     """Of quantized leaves, which are all that is stored."""
-    return next(
-        x for x in FORMATS.values() if bool(x.scaled_channels) == (block_scales is not None)
-    )
+    if block_scales is None:
+        return FORMATS["fp8"]
+    return FORMATS["fp8_rows" if data.dtype == FP8 else "nvfp4"]
 
 
 def decode(data: jax.Array, block_scales: jax.Array | None, scale: jax.Array | None) -> jax.Array:
-    values = format_of(block_scales).decode(data, block_scales)
+    values = format_of(data, block_scales).decode(data, block_scales)
     return values if scale is None else values * scale

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import lax
 
 
-def compute_dtype(array: jax.Array) -> jnp.dtype:
+def compute_dtype(array: jax.Array | jax.ShapeDtypeStruct) -> jnp.dtype:
     return jnp.dtype(jnp.float64 if array.dtype == jnp.float64 else jnp.float32)
 
 

@@ -23,12 +23,14 @@ PRODUCTS = {
     "M128": Product(128, 128, 128, 128),
     "A in tensor memory": Product(128, 128, 128, 128, store_shape="16x128b", b_mn_major=True),
     "both MN-major": Product(128, 128, 128, 128, "32x32b", a_mn_major=True, b_mn_major=True),
+    "e4m3": Product(128, 128, 128, 128, narrow=True),
 }
 # For a product that must then go wrong: the model's text, and another reading of the manual.
 MISREADINGS = {
     "M64 at lane 16": ("quarter * (m / 4) + tile + group;", "4 * group + quarter + tile;"),
     "A in tensor memory": ("k / 2 + i / 2 * 4][at + i % 2 * 8]", "k + i / 2][at + i % 2 * 8]"),
     "both MN-major": ("a_mn_major = bits(c.idesc, 15, 1)", "a_mn_major = false"),
+    "e4m3": ('MMA_SYNC("32", "e4m3")', 'MMA_SYNC("32", "e5m2")'),
 }
 SIGNATURE = NamedTuple("Product", [(name, Address) for name in ("a", "b", "d", "scratch", "trace")])
 
@@ -40,7 +42,8 @@ def wrong_elements(case, schedule, model=MODEL):
     a, b = (rng.integers(-8, 9, shape) for shape in ((case.M, case.K), (case.K, case.N)))
     manifest = dict(symbol="product", threads=128, shared_bytes=shared_bytes, ctas_per_sm=0)
     kernel = Kernel(Variant("product", SIGNATURE, "", "sm_100f"), manifest, None)
-    operands = {"a": jnp.asarray(a, jnp.bfloat16), "b": jnp.asarray(b, jnp.bfloat16)}
+    dtype = jnp.float8_e4m3fn if case.narrow else jnp.bfloat16
+    operands = {"a": jnp.asarray(a, dtype), "b": jnp.asarray(b, dtype)}
     program = Program(operands, {"d": jax.ShapeDtypeStruct((case.M, case.N), jnp.float32)})
     values = program.places | {"scratch": None, "trace": None}
     emulator.launch_stand_in(program, kernel, 1, values, ptx, schedule, model)

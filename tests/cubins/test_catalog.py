@@ -10,7 +10,7 @@ import pytest
 
 from jax_sparse_attn._cuda.runtime import installed
 from jax_sparse_attn._kernels import build
-from jax_sparse_attn._kernels.catalog import CATALOG, OLDEST_DRIVERS, matching
+from jax_sparse_attn._kernels.catalog import CATALOG, FP8, OLDEST_DRIVERS, matching
 from jax_sparse_attn._kernels.variant import SM90
 from support import built
 from support.lowering import attention_text
@@ -19,9 +19,10 @@ from support.lowering import attention_text
 PRODUCTS = {
     **{"attend_tiles": 2, "attend_strays": 2, "attend_backward": 5, "attend_tokens": 4},
     **{"score_blocks": 1, "index_loss": 1, "token_slopes": 2, "token_queries": 1, "token_keys": 1},
+    **{"score_tokens": 4, "token_teacher": 1},
 }
 WITH_TMA = ("attend_tiles", "attend_strays", "attend_backward", "score_blocks")
-TENSOR_CORES = {"sm100": ("UTCHMMA", "LDTM"), "sm90": ("HGMMA",), "portable": ("HMMA",)}
+TENSOR_CORES = {"sm100": ("UTC{}MMA", "LDTM"), "sm90": ("{}GMMA",), "portable": ("HMMA",)}
 ATTENTION = [variant for variant in CATALOG if variant.source_family]
 
 
@@ -34,7 +35,8 @@ def test_every_variant_is_installed_and_none_spills():
 @pytest.mark.parametrize("variant", ATTENTION, ids=lambda variant: variant.name)
 def test_attention_uses_its_tensor_cores(variant):
     sass, family = built.sass(variant), variant.family.name
-    assert [name for name in TENSOR_CORES[family] if name not in sass] == []
+    width = "Q" if variant.dtype == FP8 else "H"
+    assert [name for name in TENSOR_CORES[family] if name.format(width) not in sass] == []
     assert (
         family == "portable"
         or not re.search(r"\bHMMA", sass)
@@ -46,7 +48,7 @@ def test_attention_uses_its_tensor_cores(variant):
     limit = (99 if family == "portable" else 227) * 1024
     assert installed.KERNELS[variant].manifest["shared_bytes"] <= limit
     # Short of registers, ptxas silently waits after every wgmma instead of once for each product.
-    assert len(re.findall(r"HGMMA.*gsb0", sass)) == (
+    assert len(re.findall(r"GMMA.*gsb0", sass)) == (
         PRODUCTS[variant.kernel] if family == "sm90" else 0
     )
 

@@ -18,7 +18,8 @@ def variants(*families):
 
 
 def fits(variant, ptx):
-    givers = 1 + (variant.family == SM100 and variant.cache is not None)  # the dequantizers too
+    dequantizers = variant.family == SM100 and variant.cache and variant.kernel != "score_tokens"
+    givers = 1 + bool(dequantizers)
     return register_budget_fits(ptx, KERNELS[variant].manifest["registers"], givers)
 
 

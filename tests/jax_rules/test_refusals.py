@@ -47,7 +47,7 @@ def test_forward_mode_and_higher_derivatives_name_the_reference(operation, how):
 
 
 def narrow_caches():
-    for format in ("fp8", "nvfp4"):
+    for format in ("fp8", "fp8_rows", "nvfp4"):
         yield pytest.param(functools.partial(jsa.quantize, format=format), id=format)
         fixed = functools.partial(jsa.quantize, format=format, tensor_scale=0.01)
         yield pytest.param(lambda x, f=fixed: f(x).dequantize(), id=f"{format} dequantized")

@@ -43,7 +43,7 @@ def in_shard_map(operation, split, manual="xyz", **options):
         return jax.shard_map(
             functools.partial(operation, **options),
             in_specs=(in_specs,),
-            out_specs=spec("bth", split),
+            out_specs=spec(operation.result_axes, split),
             axis_names=set(manual),
         )(arrays)
 
@@ -205,7 +205,7 @@ def test_a_page_table_that_is_split_finer_than_the_batch(operation):
         assert_alike(jax.jit(operation.step())(arrays), want)
 
 
-@pytest.mark.parametrize("format", ["fp8", "nvfp4"])
+@pytest.mark.parametrize("format", ["fp8", "fp8_rows", "nvfp4"])
 def test_quantized_pools_keep_their_sharding(format):
     pool = np.random.default_rng(0).standard_normal((4, 16, 2, 64), np.float32)
 

@@ -31,10 +31,11 @@ def test_every_variant_lowers(variant):
 
 @pytest.mark.parametrize("gpu", ["sm_100", "sm_103"])
 @every_operation()
-def test_blackwell_borrows_nothing_but_decode(gpu, operation):
+def test_blackwell_borrows_only_what_memory_bounds(gpu, operation):
     options = {"implementation": "cuda", "config": jsa.Config(arch=gpu)}
     text = cuda_text(operation.step(**options), operation.arrays())
-    assert set(re.findall(r"(\w+)\.portable", text)) <= {"attend_decode"}
+    borrowed = set(re.findall(r"(\w+)\.portable", text))
+    assert borrowed <= {"attend_decode", "score_entries", "entry_gradients"}
     assert ".sm100" in text or operation.name in ("combine", "paged nvfp4 decode")
     assert ("sm_103a/" in text) == (
         gpu == "sm_103" and bool(re.search("attend_tiles|index_loss", text))

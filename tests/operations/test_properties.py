@@ -14,7 +14,9 @@ from support import gradient_oracle, loss_oracle, oracle, select_oracle
 from support.backends import BACKENDS
 from support.cases import make_case
 from support.paging import paginate, run_on_cache
+from support.token_loss_oracle import check_token_loss, make_loss_case
 from support.token_oracle import check_tokens, make_token_case
+from support.token_select_oracle import check_token_selection
 
 SIZES, DTYPES = st.sampled_from([64, 128]), st.sampled_from([jnp.bfloat16, jnp.float16])
 PAGES = st.sampled_from([None, 16, 32, 64, 128, 256])
@@ -108,15 +110,35 @@ def tokens(backend, data, *_):
     check_tokens(backend, make_token_case(**sizes, lengths=data.draw(st.booleans())))
 
 
+def token_selection(backend, data, layout, repeats):
+    page_size, top_k = data.draw(PAGES), data.draw(st.integers(2, 300))
+    counts = dict(top_k=top_k, local_tokens=data.draw(st.integers(0, top_k - 1)), initial_tokens=1)
+    heads = data.draw(st.integers(1, 64))
+    for number in range(repeats):
+        case, cache = select_oracle.index_case(heads, **layout(number)), {}
+        if page_size:
+            (cache["key"], _), cache["page_table"], case = paginate(case, page_size, 0.2)
+        check_token_selection(backend, case, **cache, **counts)
+
+
+def token_loss(backend, data, layout, _):
+    sizes = dict(heads=(1, 128), index_heads=(1, 64), top_k=(1, 300))
+    sizes = {name: data.draw(st.integers(*bounds)) for name, bounds in sizes.items()}
+    sizes |= dict(index_dim=data.draw(SIZES), head_dim=data.draw(st.sampled_from([512, 576])))
+    given = {n: x for n, x in layout(0).items() if n not in ("block_size", "kv_heads", "group")}
+    check_token_loss(backend, make_loss_case(**given | sizes, lengths=data.draw(st.booleans())))
+
+
 def plans():
-    """At the full level each family gets 3 x 4 x 8 x 12 forward cases, and the gradients."""
+    """At the full level each family gets 4 x 4 x 8 x 12 forward cases, and the gradients."""
+    forwards = attention, combine, selection, token_selection
     for backend in BACKENDS:
-        for check in (attention, combine, selection, gradients, loss, tokens):
+        for check in (*forwards, gradients, loss, tokens, token_loss):
             if check is tokens and backend.name == "portable":
                 continue
             name = f"{backend.name}-{check.__name__}"
             yield pytest.param(backend, check, 0, 3, 2, id=name, marks=backend.marks())
-            shapes = 8 if check in (attention, combine, selection) else 2
+            shapes = 8 if check in forwards else 2
             for shard in range(1, 5) if backend.family and not backend.full_only else ():
                 marks = [*backend.marks(), pytest.mark.full]
                 yield pytest.param(

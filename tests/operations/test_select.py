@@ -88,7 +88,7 @@ def test_grid_limits(backend, batch, queries):
     query = jnp.tile(small.query, (batch, queries, 1, 1))
     key = jnp.tile(small.key, (batch, 1, 1, 1))
     got = jsa.select_blocks(query, key, top_k=2, local_blocks=0, block_size=64, **backend.options())
-    assert (got == expected(small, 2, 0)).all()
+    assert (got == expected(small, 2, 0)[0]).all()
 
 
 @pytest.mark.parametrize("axes", [(0, None), (None, 0), (0, 0)])
@@ -104,7 +104,7 @@ def test_vmap_and_grad(options, axes):
         np.stack([c.arrays[i] for c in rows]) if axes[i] == 0 else rows[0].arrays[i] for i in (0, 1)
     ]
     select = jax.vmap(lambda query, key: jsa.select_blocks(query, key, top_k=3, **options), axes)
-    np.testing.assert_array_equal(select(*given), [expected(case, 3) for case in rows])
+    np.testing.assert_array_equal(select(*given), [expected(case, 3)[0] for case in rows])
     assert (jax.grad(lambda query: select(query, given[1]).sum() * 1.0)(given[0]) == 0).all()
 
 

@@ -182,6 +182,7 @@ def test_the_manual_runs(tmp_path, page):
         ("indexer", ["tiny", "tiny-select", "tiny-layer"]),
         ("decode", ["tiny", "tiny-prefill"]),
         ("token_sparse", ["tiny"]),
+        ("token_indexer", ["tiny", "tiny-decode", "tiny-hostile", "tiny-loss", "tiny-layer"]),
         ("sweep", ["tiny"]),
     ],
 )

@@ -14,10 +14,12 @@ from model import Model, Sizes
 from support.backends import every_native
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:flax|optax")
+every_layer = pytest.mark.parametrize("layer", train.LAYERS)
 
 
-def test_the_indexer_learns_to_find_the_block():
-    model, plan = train.setting(tiny=True, implementation="reference")
+@every_layer
+def test_the_indexer_learns_to_find_the_fact(layer):
+    model, plan = train.setting(layer, tiny=True, implementation="reference")
     curve = list(train.train(model, **plan))
     before, after = (train.Progress(*np.mean(part, 0)) for part in (curve[:5], curve[-10:]))
     assert before.accuracy < 0.3
@@ -28,10 +30,11 @@ def test_the_indexer_learns_to_find_the_block():
 
 @pytest.mark.gpu
 @pytest.mark.skipif(not local_arch(), reason="needs a GPU")
-def test_the_kernels_follow_the_references_loss_curve():
+@every_layer
+def test_the_kernels_follow_the_references_loss_curve(layer):
     curves = []
     for implementation, steps in (("cuda", None), ("reference", 60)):
-        model, plan = train.setting(tiny=False, implementation=implementation)
+        model, plan = train.setting(layer, tiny=False, implementation=implementation)
         curves.append(
             np.array(list(itertools.islice(train.train(model, **plan | {"batch": 32}), steps)))
         )
@@ -41,11 +44,14 @@ def test_the_kernels_follow_the_references_loss_curve():
 
 
 @every_native
-def test_generation_reproduces_a_full_prefill(backend, monkeypatch):
+@every_layer
+def test_generation_reproduces_a_full_prefill(backend, monkeypatch, layer):
+    if (layer, backend.name) == ("deepseek", "portable"):
+        pytest.skip("the portable family has no kernels for token-sparse attention")
     monkeypatch.setenv("JAX_SPARSE_ATTN_PORTABLE", str(int(backend.name == "portable")))
     implementation, dtype = ("cuda", jnp.float16) if backend.family else ("reference", jnp.float32)
     sizes = Sizes(50, heads=4, kv_heads=2, dtype=dtype, implementation=implementation)
-    model = Model(sizes, nnx.Rngs(0))
+    model = Model(train.LAYERS[layer], sizes, nnx.Rngs(0))
     prompts = jnp.asarray(np.random.default_rng(0).integers(0, 50, (2, 250)))
     generate.extend.clear_cache()
     logits = jnp.stack(list(generate.generate(model, prompts, steps=10)), 1)

@@ -5,6 +5,7 @@ import functools
 import jax
 
 import jax_sparse_attn as jsa
+from jax_sparse_attn._kernels.catalog import FP8
 from jax_sparse_attn._kernels.variant import PORTABLE, capability
 
 
@@ -68,6 +69,16 @@ def call_that_uses(variant, implementation="cuda"):
     if kernel in ("score_blocks", "choose_blocks"):
         select = served(jsa.select_blocks, top_k=4)
         return lambda query, key: select(query, stored(key)), (query, key)
+    if kernel in ("score_tokens", "choose_tokens"):
+        select = served(jsa.select_tokens, top_k=70)
+        key = key.update(dtype=FP8 if variant.cache else key.dtype)
+        return select, (query, key, jax.ShapeDtypeStruct(query.shape[:3], "float32"))
+    if kernel in ("token_teacher", "score_entries", "entry_gradients"):
+        dims = (variant.head_dim, 64) if kernel == "token_teacher" else (512, variant.head_dim)
+        arrays = [x.update(shape=(*x.shape[:3], size)) for size in dims for x in (query, key)]
+        loss = served(jsa.token_indexer_loss)
+        step = jax.value_and_grad(lambda *operands: loss(*operands).sum(), (2, 3, 4))
+        return step, (*arrays, query.update(shape=query.shape[:3]), indices)
     if dense := kernel == "round_gradients" and variant.dtype == "float32":
         query, key, _, _ = abstract_operands(kv_heads=1, keys=500, head_dim=64)
         indices = None

@@ -16,6 +16,7 @@ import jax_sparse_attn as jsa
 from jax_sparse_attn._kernels.variant import FAMILIES, SM90, SM100
 from support.cases import make_case
 from support.paging import paginate
+from support.token_loss_oracle import make_loss_case
 from support.token_oracle import make_token_case
 
 # As in _primitives/axes.py: "b" is the batch, "t" the queries and "h" heads that can be split.
@@ -24,7 +25,7 @@ AXES = {
     **dict.fromkeys(("key", "value"), "b.h"),
     **dict.fromkeys(("index_key", "key_value", "page_table"), "b"),
     **dict.fromkeys(("query_seq_lengths", "key_value_seq_lengths"), "b"),
-    **dict.fromkeys(("packing", "token_indices", "top_k_lengths"), "bt"),
+    **dict.fromkeys(("packing", "token_indices", "top_k_lengths", "index_weights"), "bt"),
     **dict.fromkeys(("outputs", "residuals"), ".bth"),
     "sinks": "h",
 }
@@ -46,12 +47,13 @@ class Operation:
     make: Callable  # (seed, filler for what must not matter) -> the arrays by name
     floats: tuple = ()  # the arrays that the kernels give gradients for
     families: tuple = FAMILIES  # that have kernels for it
+    result_axes: str = "bth"
 
     def arrays(self, seed=0, filler=np.nan):
         return jax.tree.map(np.array, _made(self.make, seed, filler))
 
     def __call__(self, arrays, **options):
-        """Return a list of results, whose axes begin with "bth"."""
+        """Return a list of results, whose axes begin with `result_axes`."""
         return jax.tree.leaves(self.function(**arrays, **options))
 
     def with_gradients(self, arrays, **options):
@@ -81,6 +83,8 @@ class Operation:
 def axes_of(arrays):
     """For each leaf, in a tree like `arrays`. A tensor scale has none."""
     table = AXES | POOL_AXES if "page_table" in arrays else AXES
+    if "index_weights" in arrays:  # DeepSeek's index heads are summed
+        table = table | {"index_query": "bt"}
     return {
         name: jax.tree.map(lambda x, name=name: table[name] if x.ndim else "", tree)
         for name, tree in arrays.items()
@@ -143,7 +147,7 @@ def _attention(name, floats=(), **sizes):
     return Operation(name, functools.partial(jsa.block_sparse_attention, **options), make, floats)
 
 
-def _selection(name, **sizes):
+def _selection(name, tokens=False, narrow=False, **sizes):
     def make(seed, filler):
         """Small integers make the scores exact."""
         arrays = _block_arrays(seed, np.nan, dense=True, **sizes)
@@ -152,8 +156,18 @@ def _selection(name, **sizes):
         for name in ("index_query", "index_key"):
             x = np.float32(arrays[name]).clip(-3, 3).round()
             arrays[name] = np.where(np.isnan(x), filler, x).astype(jnp.bfloat16)
+            if narrow:
+                data = arrays[name].astype(np.float32).clip(-448, 448).astype(jnp.float8_e4m3fn)
+                scales = np.where(np.isnan(x[..., :1]), filler, 1 + abs(x[..., :1]))
+                arrays[name] = jsa.Quantized(data, np.float32(scales), np.float32(1 + seed))
+        if tokens:
+            shape = arrays["index_query"].shape[:3]
+            arrays["index_weights"] = np.float32(np.random.default_rng(seed).integers(-2, 4, shape))
         return _without(arrays, "query", "key", "value", "block_indices")
 
+    if tokens:
+        select = functools.partial(jsa.select_tokens, top_k=40, is_causal=True, return_scores=True)
+        return Operation(name, select, make, result_axes="bt")
     options = {"top_k": 4, "block_size": 64, "is_causal": True}
     return Operation(name, functools.partial(jsa.select_blocks, **options), make)
 
@@ -181,6 +195,28 @@ def _tokens(name, **sizes):
     return Operation(name, function, make, ("query", "key_value", "sinks"), (SM100, SM90))
 
 
+def _token_loss(name, top_k, **layout):
+    def make(seed, filler):
+        case = make_loss_case(
+            batch=2, queries=6, keys=KEYS, heads=8, index_heads=4, top_k=top_k, is_causal=True,
+            lengths=bool(top_k), filler=filler, seed=seed, **layout,
+        )  # fmt: skip
+        arrays = dict(zip(floats, case.index, strict=True))
+        arrays |= {"query": case.teacher.query, "key_value": case.teacher.key}
+        arrays |= _without(case.api_options(), "is_causal")
+        if top_k:
+            arrays |= {
+                "token_indices": case.lists,
+                "top_k_lengths": np.int32(arrays["top_k_lengths"]),
+            }
+        return arrays
+
+    floats = ("index_query", "index_key", "index_weights")
+    options = {"is_causal": True} | ({} if top_k else {"token_indices": None})
+    function = functools.partial(jsa.token_indexer_loss, **options)
+    return Operation(name, function, make, floats, result_axes="bt")
+
+
 def _parts(seed, filler):
     rng, shape = np.random.default_rng(seed), (3, 2, 6, 8, 64)
     outputs, residuals = rng.standard_normal(shape), rng.standard_normal(shape[:-1], np.float32)
@@ -204,6 +240,15 @@ OPERATIONS = [
     _loss("dense packed loss", dense=True, packed=True),
     _tokens("tokens", queries=6),
     _tokens("split tokens", queries=2, top_k=300, keys=900),
+    _selection("token selection", tokens=True, queries=20, packed=True),
+    _selection("paged fp8 token selection", tokens=True, narrow=True, queries=2, paged=True),
+    _token_loss("token loss", 70, offsets=([[0, 3, 5], [1, 1, 6]], [[0, 131, 600], [0, 70, 555]])),
+    _token_loss(
+        "dense token loss",
+        None,
+        query_seq_lengths=np.int32([5, 6]),
+        key_value_seq_lengths=np.int32([KEYS, 333]),
+    ),
 ]
 
 

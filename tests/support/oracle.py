@@ -26,7 +26,7 @@ def sequences(case):
         for (q0, q1), (k0, k1) in spans:
             positions = np.arange(q1 - q0) + (k1 - k0) - (q1 - q0)
             if "query_positions" in options:
-                positions = np.asarray(options["query_positions"])[b, :q1]
+                positions = np.asarray(options["query_positions"])[b, q0:q1]
             yield b, slice(q0, q1), slice(k0, k1), positions
 
 

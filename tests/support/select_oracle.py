@@ -15,7 +15,9 @@ def index_case(heads=3, seed=0, **sizes):
 
 
 def expected(case, top_k, local_blocks=1, initial_blocks=0):
+    """The lists and their scores."""
     lists, size = np.full((*case.query.shape[:3], top_k), -1, np.int32), case.block_size
+    listed = np.full(lists.shape, -np.inf)
     for b, queries, keys, positions in oracle.sequences(case):
         count, key = keys.stop - keys.start, case.key[b, keys, 0].astype(np.float64)
         exists = np.ones(count, bool) if case.missing is None else ~case.missing[b, keys]
@@ -34,15 +36,23 @@ def expected(case, top_k, local_blocks=1, initial_blocks=0):
                 }
                 chosen = sorted(sorted(blocks, key=rank.get)[:top_k])
                 lists[b, t, head, : len(chosen)] = chosen
-    return lists
+                listed[b, t, head, : len(chosen)] = [
+                    scores[j] if rank[j][0] else np.inf for j in chosen
+                ]
+    return lists, listed
 
 
 def check_selection(backend, case, key=None, config=None, page_table=None, **counts):
+    """Odd values of `top_k` ask for the scores too."""
+    scored, want = counts["top_k"] % 2 == 1, expected(case, **counts)
     got = jsa.select_blocks(
         case.query,
         case.key if key is None else key,
         page_table=page_table,
+        return_scores=scored,
         **counts | case.api_options() | backend.options(**config or {}),
     )
-    assert got.dtype == np.int32
-    np.testing.assert_array_equal(got, expected(case, **counts))
+    if scored:
+        got, scores = got
+        np.testing.assert_array_equal(scores, np.float32(want[1]), strict=True)
+    np.testing.assert_array_equal(got, want[0], strict=True)

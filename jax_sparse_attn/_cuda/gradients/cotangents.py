@@ -4,6 +4,8 @@ Each batch row has a *boost*, which is a power of two and so exact. The kernels 
 with its inverse in "row_factors".
 """
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -46,3 +48,14 @@ def scale_for_loss(arrays: Arrays) -> Arrays:
     largest = _largest(arrays["d_loss"], arrays["student_lse"] > -jnp.inf)
     boosts = _boosts(2.0**12 / largest, least=2.0**-60)
     return arrays | boosts | {"d_loss": arrays["d_loss"] * boosts["boosts"][:, None, None]}
+
+
+def scale_for_token_loss(arrays: Arrays, dtype: Any) -> Arrays:
+    """A cotangent times a weight is what gets rounded. Here each query has a boost of its own."""
+    if dtype != jnp.float16:
+        return arrays
+    weights, d_scores = (lax.collapse(arrays[name], 0, 2) for name in ("weights", "d_scores"))
+    listed = lax.collapse(arrays["token_indices"], 0, 2) >= 0
+    boosts = _boosts(2.0**12 / _largest(weights) / _largest(d_scores, listed), least=2.0**-60)
+    boosted = weights * boosts["boosts"][:, None]
+    return arrays | boosts | {"weights": boosted.reshape(arrays["weights"].shape)}

@@ -110,7 +110,7 @@ class CacheReader(ptx.Static):
         scale = ptx.load_if(True, cache.key_scale, Float32(1)) if const_expr(name == "key") else 1.0
         reader = self if const_expr(name == "key") else self.values
         for first in cutlass.range(rows[0], rows[1], rows[2], unroll=1):
-            reader._dequantize_eight(place, tile + place(first & -8, Int32(0)))
+            reader.dequantize_eight(place, tile + place(first & -8, Int32(0)))
         if const_expr(name == "key"):
             if scale <= 0.0:
                 [sign] = ptx.pack(self.dtype, [-Float32(scale < 0.0)] * 2)
@@ -122,7 +122,8 @@ class CacheReader(ptx.Static):
         (quarter, row), count = ptx.divide(ptx.fresh("laneid"), 8), self.head_dim // 32
         return [start + place(row, count * quarter) ^ 16 * i for i in range(count)]
 
-    def _dequantize_eight(self, place: Place, start: Int32) -> None:
+    def dequantize_eight(self, place: Place, start: Int32) -> None:
+        """A warp dequantizes eight fetched rows in place, whatever their tensor scale."""
         (quarter, row), channels = ptx.divide(ptx.fresh("laneid"), 8), self.head_dim // 4
         size = 128 // self.bits
         fetched = [

@@ -1,4 +1,4 @@
-"""The shared memory of a tcgen05 kernel: its data, its pipelines and tensor memory's address."""
+"""A kernel's shared memory: its data, its pipelines, and a word for tensor memory's address."""
 
 from collections.abc import Sequence
 

@@ -1,6 +1,7 @@
 """Tiles in shared memory as TMA writes them and as wgmma and tcgen05 read them."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from cutlass import AddressSpace, Int32, cute
 from cutlass.cute.nvgpu import OperandMajorMode
@@ -11,18 +12,18 @@ SWIZZLE_CHANNELS = 64  # 16-bit channels in a 128-byte swizzled row; wider tiles
 
 
 def swizzled_tile(
-    dtype: type,
+    dtype: Any,
     address: Int32,
     rows: int,
     columns: int,
     panel_rows: int | None = None,
     alignment: int = 1024,
 ) -> cute.Tensor:
-    """[rows, columns], in panels of 64 columns. Give `panel_rows` for part of a taller tile."""
-    width = min(columns, SWIZZLE_CHANNELS)
+    """[rows, columns], in panels of 128 bytes. Give `panel_rows` for part of a taller tile."""
+    row = 16 * SWIZZLE_CHANNELS // dtype.width
+    width = min(columns, row)
     shape = ((8, rows // 8), (width, columns // width))
-    panel = SWIZZLE_CHANNELS * (panel_rows or rows)
-    layout = cute.make_layout(shape, stride=((SWIZZLE_CHANNELS, 8 * SWIZZLE_CHANNELS), (1, panel)))
+    layout = cute.make_layout(shape, stride=((row, 8 * row), (1, row * (panel_rows or rows))))
     pointer = cute.make_ptr(dtype, address, AddressSpace.smem, assumed_align=alignment)
     return cute.make_tensor(cute.recast_ptr(pointer, cute.make_swizzle(3, 4, 3), dtype), layout)
 

@@ -1,5 +1,7 @@
 """Asynchronous matrix products that one warp issues, with the result in tensor memory."""
 
+import functools
+
 from cutlass import AddressSpace, Boolean, Float32, Int32, cute
 from cutlass.cute.nvgpu import OperandMajorMode, tcgen05
 
@@ -19,11 +21,13 @@ def multiply(
     in_shared = isinstance(a, cute.Tensor)
     columns, depth = cute.size(b, mode=[0]), cute.size(b, mode=[1])
     source = tcgen05.OperandSource.SMEM if in_shared else tcgen05.OperandSource.TMEM
-    shape, group = (rows, columns, 16), tcgen05.CtaGroup.ONE
+    shape, group = (rows, columns, 256 // b.element_type.width), tcgen05.CtaGroup.ONE
     majors = major_mode(a) if in_shared else OperandMajorMode.K, major_mode(b)
-    mma = cute.make_tiled_mma(
-        tcgen05.MmaF16BF16Op(b.element_type, Float32, shape, group, source, *majors)
-    )
+    if b.element_type.width == 16:
+        kind = functools.partial(tcgen05.MmaF16BF16Op, b.element_type)
+    else:
+        kind = functools.partial(tcgen05.MmaF8F6F4Op, b.element_type, b.element_type)
+    mma = cute.make_tiled_mma(kind(Float32, shape, group, source, *majors))
 
     def in_tensor_memory(address: Int32, like: cute.Tensor) -> cute.Tensor:
         pointer = cute.make_ptr(Float32, address, AddressSpace.tmem, assumed_align=16)
@@ -35,6 +39,6 @@ def multiply(
         left = in_tensor_memory(a, mma.make_fragment_A(mma.partition_shape_A((rows, depth))))
     right = mma.make_fragment_B(mma.get_slice(0).partition_B(b))
     sums = in_tensor_memory(result, mma.make_fragment_C(mma.partition_shape_C(shape[:2])))
-    for k in range(depth // 16):
+    for k in range(depth // shape[2]):
         mma.set(tcgen05.Field.ACCUMULATE, True if k else accumulate)
         cute.gemm(mma, sums, left[None, None, k], right[None, None, k], sums)

@@ -4,10 +4,11 @@ import cutlass
 from cutlass import Int32, Int64, Uint32, cute
 
 from ..attention.lists import list_address
+from ..attention.ranks import EMPTY, score_of
 from ..hardware import ptx
 from ..hardware.cta import PerThread
 from .params import ChooseBlocks
-from .ranking import EMPTY, locate_tile
+from .ranking import locate_tile
 
 
 class Kernel(PerThread):
@@ -20,7 +21,9 @@ class Kernel(PerThread):
             count = cutlass.min(p.capacity, p.top_k - p.done)
             rank, block = self.merge(p, slot, count)
             if lane < count:
-                p.chosen[slot * p.top_k + p.done + lane] = block
+                at = slot * p.top_k + p.done + lane
+                p.chosen[at] = block
+                ptx.store_if(p.scores != 0, p.chosen_ranks + 4 * Int64(at), [rank])
             ptx.store_if(lane == count - 1, ptx.address_of(p.cutoffs, 2 * slot), [rank, block])
             cute.arch.sync_warp()
             if p.done + count == p.top_k:
@@ -59,3 +62,7 @@ class Kernel(PerThread):
                 other = p.chosen[first + i]
                 place += Int32((Uint32(other) < Uint32(block)) | (other == block) & (i < entry))
             ptx.store_if(True, output + 4 * place, [block])
+            if p.scores != 0:
+                rank = ptx.load_if(True, p.chosen_ranks + 4 * Int64(first + entry), Int32(0))
+                at = output - p.block_indices + 4 * place
+                ptx.store_if(True, p.scores + at, [score_of(rank)])

@@ -41,7 +41,9 @@ class ChooseBlocks(NamedTuple):
     candidates: Table
     cutoffs: Table
     chosen: Table  # [row of the query chunk, top_k], the best first
+    chosen_ranks: Address  # the same for their ranks; null like `scores`
     block_indices: Address
+    scores: Address  # float32, like the lists; or null
     rows: Int  # in this query chunk, padding included
     tile_rows: Int
     queries: Int

@@ -1,7 +1,6 @@
 """An exact running top-k of block scores, in registers.
 
-Two threads of a quad keep one row's candidates, sorted: the first the better half. Scores become
-integer ranks in the same order, with room for forced blocks above and for NaN below. Blocks come
+Two threads of a quad keep one row's candidates, sorted: the first the better half. Blocks come
 in ascending order and must beat a candidate to displace it, so ties go to the lower block.
 """
 
@@ -11,14 +10,13 @@ import cutlass
 from cutlass import Boolean, Float32, Int32, Int64, cute
 
 from ..attention import masks, softmax
+from ..attention.ranks import EMPTY, FORCED, rank_of
 from ..attention.spans import find_span
 from ..cache.pages import PIECE, Chunk
 from ..hardware import fragments, ptx
 from ..hardware.fragments import HALVES
 from ..hardware.ptx import NAN
 from .params import NARROW, STEP_KEYS, WIDE, ChooseBlocks, ScoreBlocks
-
-FORCED, UNSCORED, EMPTY = 2**31 - 1, -(2**31) + 1, -(2**31)
 
 
 class Tile(NamedTuple):
@@ -137,8 +135,7 @@ def _rank(
     other = cute.arch.shuffle_sync_bfly(ptx.select(odd, scores[0], scores[1]), 1)
     score = cute.arch.fmax(ptx.select(odd, scores[1], scores[0]), other)
     score = cute.arch.fmax(score, cute.arch.shuffle_sync_bfly(score, 2))
-    bits = score.bitcast(Int32)
-    rank = ptx.select(score == score, ptx.select(bits < 0, EMPTY - bits, bits), UNSCORED)
+    rank = rank_of(score)
     local = (block <= ranking.own_block) & (block > ranking.own_block - p.local_blocks)
     rank = ptx.select(local | (block < p.initial_blocks), FORCED, rank)
     new = (rank < ranking.cutoff_rank) | (rank == ranking.cutoff_rank) & (

@@ -25,8 +25,8 @@ FOLDED = VALUE_DIM // 2  # the depth of the product with two panels at a time
 class Kernel(ChunkKernel):
     sum_channels = VALUE_DIM
 
-    def head_arrays(self, p: Tokens) -> list[tuple[Int64, int]]:
-        return [(p.query, self.head_dim)]
+    def head_arrays(self, p: Tokens) -> list[tuple[Int64, int, int]]:
+        return [(p.query, self.head_dim, 0)]
 
     def issue_scores(self, shared: Shared, turn: Int32, chunk: Int32) -> Boolean:
         """Return whether the chunk is its work item's last."""

@@ -58,8 +58,8 @@ class ChunkKernel(TokenKernel):
         self.layout = SharedLayout(self.words_at + 8 * STAGES, stages)
         self.shared_bytes = self.layout.size
 
-    def head_arrays(self, p: Tokens) -> Sequence[tuple[Int64, int]]:
-        """Those whose heads come before a work item's chunks, with their widths."""
+    def head_arrays(self, p: Tokens) -> Sequence[tuple[Int64, int, int]]:
+        """Those that come before a work item's chunks, with their widths and first heads."""
         return ()
 
     def issue(self, shared: Shared, number: Int32, turn: Int32, chunks: Int32) -> Int32:
@@ -116,7 +116,9 @@ class ChunkKernel(TokenKernel):
             work_item = producer.locate_work_item(p, index)
             producer.prefetch_list(p, work_item)
             for i in range_constexpr(len(arrays)):
-                turn = self.gather_heads(p, feed, turn, work_item, *self.head_arrays(p)[i])
+                array, width, first_head = self.head_arrays(p)[i]
+                heads = work_item._replace(first_head=work_item.first_head + first_head)
+                turn = self.gather_heads(p, feed, turn, heads, array, width)
             turn = self.gather_chunks(p, feed, turn, work_item)
         feed.pipeline.wait_empty(turn - 1 + STAGES)  # no commit may be on its way at the end
 

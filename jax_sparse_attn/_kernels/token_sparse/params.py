@@ -44,6 +44,8 @@ class Tokens(NamedTuple):
     output: Address = None  # [split, B, T, N, VALUE_DIM]
     lse: Address = None  # [split, B, T, N]
     max_logits: Address = None
+    # The teacher's. With `weights` it reads `lse`, and without it writes that and `max_logits`:
+    weights: Address = None  # float32 [B, T, top_k], zero at first
     # The backward kernels':
     d_output: Address = None
     statistics: Address = None  # [token of the query chunk, N], from prepare_rows

@@ -1,54 +1,21 @@
 """The first of three backward kernels: P and dS for every entry and head, into the workspace.
 
-It runs on the warps and pipelines of chunks_sm100.py. A warp's lower lanes hold its heads' queries
-and its upper lanes their output gradients, so one product with M = 128 gives a thread S and dP.
+It stacks the queries on the output gradients (stacked_sm100.py), so a thread gets both S and dP.
 """
 
-from cutlass import Boolean, Int32, Int64, cute
+from cutlass import Int32, Int64, cute
 
 from ..hardware import fragments, ptx
 from ..hardware import tensor_memory as tmem
-from ..hardware.tcgen05 import multiply
-from ..hardware.tensor_memory import LANES
 from . import d_scores
-from .chunks_sm100 import PANEL, ChunkKernel, Shared
-from .params import CHUNK, VALUE_DIM, Tokens
+from .chunks_sm100 import PANEL, Shared
+from .params import VALUE_DIM, Tokens
+from .stacked_sm100 import StackedKernel
 
-SCORES = 288  # columns of tensor memory, after the heads
 
-
-class Kernel(ChunkKernel):
-    score_stages = 2
-
-    def head_arrays(self, p: Tokens) -> list[tuple[Int64, int]]:
-        return [(p.query, self.head_dim), (p.d_output, VALUE_DIM)]
-
-    def scores_address(self, shared: Shared, chunk: Int32) -> Int32:
-        return shared.tensor_memory + SCORES + CHUNK * shared.scores.stage(chunk)
-
-    @cute.jit
-    def issue(self, shared: Shared, number: Int32, turn: Int32, chunks: Int32) -> Int32:
-        tmem.await_consumer(shared.heads, number + 1)
-        count, last = Int32(0), Boolean(False)
-        while ~last:
-            tmem.await_copies(shared.feed.pipeline, turn + count)
-            last = shared.feed.read(turn + count)[1]
-            tmem.await_consumer(shared.scores, chunks + count)
-            keys = self.chunk(shared.feed, turn + count, 0, self.head_dim)
-            multiply(
-                self.scores_address(shared, chunks + count),
-                shared.tensor_memory,
-                keys,
-                LANES,
-                False,
-            )
-            tmem.commit(shared.feed.pipeline.empty(turn + count))
-            tmem.commit(shared.scores.full(chunks + count))
-            count += 1
-        return count
-
-    def panel_address(self, shared: Shared, operand: int, panel: Int32 | int) -> Int32:
-        return tmem.warp_tile_address(shared.tensor_memory, 16 * operand) + panel * (PANEL // 2)
+class Kernel(StackedKernel):
+    def head_arrays(self, p: Tokens) -> list[tuple[Int64, int, int]]:
+        return [(p.query, self.head_dim, 0), (p.d_output, VALUE_DIM, 0)]
 
     def hold_operands(self, shared: Shared, turn: Int32, first_row: Int32) -> None:
         """Zeros fill the output gradients up to the queries' width."""
@@ -69,10 +36,7 @@ class Kernel(ChunkKernel):
         while entry >= 0:
             target = d_scores.after(start, entry)
             counted, entry = self.receive_words(shared.feed, turn + count)
-            at = self.scores_address(shared, chunks + count)
-            tmem.await_mma_warp(shared.scores, chunks + count)
-            scores, d_weights = tmem.load([at, tmem.warp_tile_address(at, 16)], CHUNK)
-            tmem.hand_over(shared.scores, chunks + count)
+            scores, d_weights = self.receive_products(shared, chunks + count)
             d_scores.recompute_weights(p, scores, counted, statistics)
             weights = ptx.unpack(self.dtype, fragments.round_weights(scores, self.dtype))
             d_scores.write_weights(target, scores, statistics, self.dtype)

@@ -1,4 +1,4 @@
-// Software tcgen05 (cta_group::1, kind::f16) for SM90; rewrite.py inserts the calls.
+// Software tcgen05 (cta_group::1; kind::f16, and f8f6f4 for e4m3) for SM90; see rewrite.py.
 //
 // Four extra warps per CTA play the tensor core. tcgen05.mma and tcgen05.commit only append to
 // their thread's queue, so they stay asynchronous, and a commit says nothing of other threads'
@@ -136,7 +136,8 @@ __device__ void enqueue(Cta& cta, Op op, uint32_t line, uint32_t target, uint32_
   Atomic(slot.published).store(sequence + 1, cuda::memory_order_release);
 }
 
-// A 16-bit matrix operand in shared memory, as a 64-bit descriptor describes it.
+// A matrix operand in shared memory, as a 64-bit descriptor describes it. Its elements have 16 bits,
+// or are two of 8 bits that are neighbours along K.
 struct SmemOperand {
   uint32_t start, leading, stride, line;
   uint32_t log_width;  // bytes per row of the swizzle atom: 16 (no swizzle), 32, 64 or 128
@@ -179,22 +180,25 @@ struct SmemOperand {
   }
 };
 
-#define MMA_SYNC(type)                                                      \
-  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type       \
+#define MMA_SYNC(k, type)                                                   \
+  asm volatile("mma.sync.aligned.m16n8k" k ".row.col.f32." type "." type    \
                ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
                : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])             \
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
 
-// This warp's quarter of D = A * B (+ D), K = 16.
+// This warp's quarter of D = A * B (+ D), over 32 bytes of K.
 __device__ void execute_mma(Cta& cta, const Command& c, uint32_t quarter) {
   const uint32_t m = bits(c.idesc, 24, 5) * 16, n = bits(c.idesc, 17, 6) * 8;
-  const uint32_t format = bits(c.idesc, 7, 3);  // 0 is f16, 1 is bf16
+  const uint32_t format = bits(c.idesc, 7, 3);  // 0 is f16 or e4m3, 1 is bf16
   const bool a_in_tmem = c.op == kMmaTmemA, a_mn_major = bits(c.idesc, 15, 1);
   constexpr uint32_t kModelled = 0x1f7f9fb0;  // formats, majors, N, M; not sparsity or negation
   const bool types_ok = bits(c.idesc, 4, 2) == 1 && format <= 1 && bits(c.idesc, 10, 3) == format;
   const bool shape_ok = (m == 64 || m == 128) && n > 0 && n <= 256;
   if (c.idesc & ~kModelled || !types_ok || !shape_ok || (a_in_tmem && (a_mn_major || m != 128))) {
     fail("bad instruction descriptor", c.line, c.idesc);
+  }
+  if (c.op == kMmaBytes && (format || bits(c.idesc, 15, 2))) {
+    fail("of 8-bit operands only K-major e4m3 is modelled", c.line, c.idesc);
   }
   const uint32_t d_lane = c.target >> 16, d_column = c.target & 0xffff;
   if (d_lane != 0 && !(m == 64 && d_lane == 16)) fail("wrong accumulator lanes", c.line, c.target);
@@ -223,10 +227,12 @@ __device__ void execute_mma(Cta& cta, const Command& c, uint32_t quarter) {
       float d[4];
       for (uint32_t i = 0; i < 4; ++i) d[i] = c.accumulate ? __uint_as_float(cell(i)) : 0.f;
       const uint32_t b0 = b_smem.pair(j + group, k), b1 = b_smem.pair(j + group, k + 8);
-      if (format) {
-        MMA_SYNC("bf16");
+      if (c.op == kMmaBytes) {
+        MMA_SYNC("32", "e4m3");
+      } else if (format) {
+        MMA_SYNC("16", "bf16");
       } else {
-        MMA_SYNC("f16");
+        MMA_SYNC("16", "f16");
       }
       for (uint32_t i = 0; i < 4; ++i) cell(i) = __float_as_uint(d[i]);
     }

@@ -119,14 +119,17 @@ def _mma(ins: Instruction) -> str:
     masks = _vector(rest.pop(0)) if rest[0].startswith("{") else []
     if len(rest) != 1:
         raise Unsupported(f"line {ins.line}: scale-input-d")
-    in_tmem = a.startswith("[")
+    in_tmem, narrow = a.startswith("["), "kind::f8f6f4" in ins.op
+    if in_tmem and narrow:
+        raise Unsupported(f"line {ins.line}: an 8-bit operand in tensor memory")
+    op = 2 if narrow else int(in_tmem)  # an Op of state.h
     lines = [
         _address("_d", d),
         ".reg .b64 _a; .reg .b32 _acc, _mask; .reg .pred _on;",
         _address("_ta", a) + " cvt.u64.u32 _a, _ta;" if in_tmem else f"mov.b64 _a, {a};",
         f"mov.pred _on, {rest[0]}; selp.b32 _acc, 1, 0, _on; mov.b32 _mask, 0;",
         *(f"or.b32 _mask, _mask, {mask};" for mask in masks),
-        _call("mma", int(in_tmem), "_d", "_a", b, idesc, "_acc", "_mask", ins.line, wide=(2, 3)),
+        _call("mma", op, "_d", "_a", b, idesc, "_acc", "_mask", ins.line, wide=(2, 3)),
     ]
     return " ".join(lines)
 
@@ -140,8 +143,8 @@ def _tcgen05(ins: Instruction, landings: list[str]) -> str:
     form = ins.op.removeprefix("tcgen05.").replace(".cta_group::1", "").replace(".sync.aligned", "")
     if (m := re.fullmatch(r"(ld|st)\.(\w+)\.x(\d+)\.b32", form)) and m[2] in _SHAPES:
         return _load_store(ins, m[1], _SHAPES[m[2]], int(m[3]), landings)
-    match form:
-        case "mma.kind::f16" | "mma.kind::f16.collector::a::discard":
+    match form.removesuffix(".collector::a::discard"):  # which is the default
+        case "mma.kind::f16" | "mma.kind::f8f6f4":
             return _mma(ins)
         case "commit.mbarrier::arrive::one.shared::cluster.b64":
             return _commit(ins, "mov.b32 _mask, 0;")

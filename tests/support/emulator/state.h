@@ -15,7 +15,7 @@ struct Schedule {
   uint32_t slow_warps, stall_us, timeout_ms, drop_line, reorder;
 };
 
-enum Op : uint32_t { kMmaSmemA, kMmaTmemA, kCommit };
+enum Op : uint32_t { kMmaSmemA, kMmaTmemA, kMmaBytes, kCommit };
 
 struct Command {
   uint32_t published;  // sequence number + 1

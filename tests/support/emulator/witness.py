@@ -25,6 +25,7 @@ class Product(NamedTuple):
     store_shape: str = ""  # if given, A is in tensor memory
     a_mn_major: bool = False
     b_mn_major: bool = False
+    narrow: bool = False  # e4m3, not bfloat16
 
 
 @gluon.jit
@@ -35,17 +36,20 @@ def _indices(rows: gl.constexpr, columns: gl.constexpr, layout: gl.constexpr):
 
 @gluon.jit
 def _to_shared(pointer, rows: gl.constexpr, columns: gl.constexpr, transposed: gl.constexpr):
+    dtype: gl.constexpr = pointer.dtype.element_ty
     plain: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
-    swizzled: gl.constexpr = gl.NVMMASharedLayout(128, 16, rank=2, transposed=transposed)
+    swizzled: gl.constexpr = gl.NVMMASharedLayout(
+        128, dtype.primitive_bitwidth, rank=2, transposed=transposed
+    )
     values = gl.load(pointer + _indices(rows, columns, plain))
-    return gl.allocate_shared_memory(gl.bfloat16, [rows, columns], swizzled, values)
+    return gl.allocate_shared_memory(dtype, [rows, columns], swizzled, values)
 
 
 @gluon.jit
 def product(
     a, b, d, M: gl.constexpr, N: gl.constexpr, K: gl.constexpr, columns: gl.constexpr,
     load_shape: gl.constexpr, store_shape: gl.constexpr,
-    a_mn_major: gl.constexpr, b_mn_major: gl.constexpr,
+    a_mn_major: gl.constexpr, b_mn_major: gl.constexpr, narrow: gl.constexpr,
 ):  # fmt: skip
     right = _to_shared(b, K, N, not b_mn_major)
     if store_shape == "":
@@ -72,7 +76,7 @@ def product(
 @functools.cache
 def compile_product(case):
     """Return the PTX, as `rewrite` takes it, and the bytes of shared memory. Needs no GPU."""
-    pointers = {"a": "*bf16", "b": "*bf16", "d": "*fp32"}
+    pointers = dict.fromkeys("ab", "*fp8e4nv" if case.narrow else "*bf16") | {"d": "*fp32"}
     signature = pointers | dict.fromkeys(case._fields, "constexpr")
     aligned = {(i,): [["tt.divisibility", 16]] for i in range(len(pointers))}
     source = GluonASTSource(product, signature, case._asdict(), aligned)

@@ -1,0 +1,137 @@
+"""The public function that chooses each query's tokens."""
+
+import functools
+from typing import Any, Literal, Unpack, overload
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from .._base import checks
+from .._base.checks import Implementation
+from .._base.config import Config, config_or_default
+from .._base.promotion import default_promotion
+from .._primitives.token_indexer import SELECT_TOKENS
+from .cache import Cache, cache_operands, check_format
+from .packing import Packing
+from .quantized import Quantized
+from .selection import SelectionOptions, check_counts, check_index_key
+from .sequences import Layout, check_layout, key_ranges
+
+
+class _Options(SelectionOptions, total=False):
+    local_tokens: int
+    initial_tokens: int
+
+
+@overload
+def select_tokens(
+    index_query: ArrayLike | Quantized,
+    index_key: ArrayLike | Quantized,
+    index_weights: ArrayLike,
+    *,
+    top_k: int,
+    return_scores: Literal[False] = False,
+    **options: Unpack[_Options],
+) -> jax.Array: ...
+
+
+@overload
+def select_tokens(
+    index_query: ArrayLike | Quantized,
+    index_key: ArrayLike | Quantized,
+    index_weights: ArrayLike,
+    *,
+    top_k: int,
+    return_scores: Literal[True],
+    **options: Unpack[_Options],
+) -> tuple[jax.Array, jax.Array]: ...
+
+
+@overload
+def select_tokens(
+    index_query: ArrayLike | Quantized,
+    index_key: ArrayLike | Quantized,
+    index_weights: ArrayLike,
+    *,
+    top_k: int,
+    return_scores: bool,
+    **options: Unpack[_Options],
+) -> jax.Array | tuple[jax.Array, jax.Array]: ...
+
+
+def select_tokens(
+    index_query: ArrayLike | Quantized,
+    index_key: ArrayLike | Quantized,
+    index_weights: ArrayLike,
+    *,
+    top_k: int,
+    local_tokens: int = 0,
+    initial_tokens: int = 0,
+    is_causal: bool = False,
+    query_seq_lengths: ArrayLike | None = None,
+    key_value_seq_lengths: ArrayLike | None = None,
+    query_positions: ArrayLike | None = None,
+    packing: Packing | None = None,
+    page_table: ArrayLike | None = None,
+    return_scores: bool = False,
+    implementation: Implementation | None = None,
+    config: Config | None = None,
+) -> jax.Array | tuple[jax.Array, jax.Array]:
+    """Choose the `top_k` visible keys with the largest `sum_j w[j] * relu(q[j] . k)`, in float32.
+
+    Ties go to the lower key, and a NaN score ranks last. The results have no gradient. Arguments
+    that are not described here are as for `block_sparse_attention`.
+
+    Args:
+        index_query: [B, T, J, D]. If it and the keys are in fp8, so are the products.
+        index_key: [B, S, 1, D], or with `page_table` [pages, page_size, 1, D]. It has the query's
+            type, unless either is quantized.
+        index_weights: floats of either sign, [B, T, J].
+        top_k: entries in a list.
+        local_tokens: this many keys that end with the query's own are always kept.
+        initial_tokens: so are this many from the sequence's start. Both count toward `top_k`.
+        return_scores: also return each entry's float32 score: inf if it is forced, and -inf for -1.
+
+    Returns:
+        int32 [B, T, 1, top_k], counted from the sequence's start: ascending, and then -1. With
+        `return_scores`, a tuple of that and the scores.
+    """
+    query = check_format("index_query", index_query)
+    checks.query_shape("index_query", query, "J")
+    key = check_index_key(index_key, query, page_table is not None)
+    is_causal = checks.static_bool("is_causal", is_causal)
+    given: Any = (query_seq_lengths, key_value_seq_lengths, query_positions, packing, page_table)
+    return _select(
+        query,
+        key,
+        checks.index_weights(index_weights, query),
+        check_layout(Layout(*given), query.shape, key.shape, is_causal),
+        **check_counts(top_k, local_tokens=local_tokens, initial_tokens=initial_tokens),
+        is_causal=is_causal,
+        return_scores=checks.static_bool("return_scores", return_scores),
+        implementation=checks.implementation(implementation),
+        config=config_or_default(config),
+    )
+
+
+@functools.partial(
+    jax.jit,
+    static_argnames=(
+        *("top_k", "local_tokens", "initial_tokens", "is_causal"),
+        *("return_scores", "implementation", "config"),
+    ),
+)
+@default_promotion()
+def _select(
+    query: Cache, key: Cache, weights: jax.Array, layout: Layout, *, is_causal: bool, **options: Any
+) -> Any:
+    batched, paged = query.ndim == 4, layout.page_table is not None
+    query, key, weights = jax.lax.stop_gradient((query, key, weights if batched else weights[None]))
+    ranges, sequences = key_ranges(layout, weights.shape, key.shape, is_causal)
+    operands = cache_operands("query", query, not batched) | ranges
+    operands |= cache_operands("key", key, paged or not batched)
+    operands["weights"] = weights.astype(jnp.float32)
+    results = SELECT_TOKENS(operands, sequences=sequences, **options)
+    lists, *scores = (x if batched else x[0] for x in results)
+    return (lists, *scores) if scores else lists
