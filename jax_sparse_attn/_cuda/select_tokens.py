@@ -10,8 +10,9 @@ from .._base.config import Config
 from .._kernels.select_tokens.params import (
     COLUMNS,
     CONSUMERS,
-    KEY_MULTIPLE,
     MAX_TOP_K,
+    ROW_MULTIPLE,
+    SPLIT_MULTIPLE,
     ChooseTokens,
     ScoreTokens,
 )
@@ -49,7 +50,7 @@ def _tiles(target: Target, heads: int, sequence_tokens: int) -> Tiles:
 def _split_keys(keys: int, tiles: int) -> int:
     """So that the work items nearly fill a whole number of rounds."""
     rounds = min(ceil_div(tiles * keys, SMS * ROUND_KEYS), MAX_ROUNDS)
-    return KEY_MULTIPLE * ceil_div(keys, KEY_MULTIPLE * max(SMS * rounds // tiles, 1))
+    return SPLIT_MULTIPLE * ceil_div(keys, SPLIT_MULTIPLE * max(SMS * rounds // tiles, 1))
 
 
 def _query_dtype(target: Target, query: jax.Array, key: jax.Array) -> jnp.dtype:
@@ -101,7 +102,7 @@ def select(
 
     operands = _padded_heads(arrays | {"query": arrays["query"].astype(dtype)})
     operands |= present(arrays, "query_scale", "position") | cache.operands()
-    heads, stride = operands["query"].shape[2], KEY_MULTIPLE * ceil_div(longest, KEY_MULTIPLE)
+    heads, stride = operands["query"].shape[2], ROW_MULTIPLE * ceil_div(longest, ROW_MULTIPLE)
     check_budget(4 * stride, config.max_workspace_bytes)
     tiling = _tiles(target, heads, ceil_div(queries, sequences))
     most = max(min(config.max_workspace_bytes, MAX_CHUNK_BYTES) // (4 * stride), 1)

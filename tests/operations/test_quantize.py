@@ -148,3 +148,16 @@ def test_it_is_indexed_like_the_array_that_it_stands_for(format, dtype):
             cache[index]
     with pytest.raises(TypeError, match="not iterable"):
         iter(cache)
+
+
+def test_fp8_rows_have_their_own_scales():
+    x = np.float32([[448, -1, 3.3], [-0.875, 0.5, 0], [0, 0, 0], [np.inf, 7, np.nan]])
+    cache = jsa.quantize(x, "fp8_rows")
+    assert (cache.format, cache.shape, cache.tensor_scale) == ("fp8_rows", (4, 3), 1)
+    np.testing.assert_allclose(cache.block_scales, [[1], [2**-9], [1e-4 / 448], [2**-6]], 1e-6)
+    codes = [[0x7E, 0xB8, 0x45], [0xFE, 0x78, 0], [0, 0, 0], [0x7E, 0x7E, 0x7F]]
+    np.testing.assert_array_equal(np.asarray(cache.data).view(np.uint8), codes)
+    want = [[448, -1, 3.25], [-0.875, 0.5, 0], [0, 0, 0], [7, 7, np.nan]]
+    np.testing.assert_allclose(cache.dequantize(), want, 1e-6)
+    appended = cache.at[2].set(1e6 * x[1])
+    np.testing.assert_allclose(appended[1:3].dequantize(), [x[1], 1e6 * x[1]], 1e-6)

@@ -180,7 +180,6 @@ def test_real_numbers_are_chosen_by_their_float32_scores_and_repeat(backend, for
 
 
 def test_lists_from_parts_of_a_cache_merge(options):
-    """As in docs/serving.md."""
     case, top_k = index_case(4, is_causal=True), 50
     weights, positions = index_weights(case), np.arange(850, 900)[None]
     parts = [

@@ -79,8 +79,8 @@ class Kernel(ptx.Static):
         cute.arch.sync_threads()
         expected = Float32(p.top_k) / Float32(stride)
         wanted = Int32(expected + 4.0 * cute.math.sqrt(expected, fastmath=True)) + 4
-        rank = radix.find_cut(Ranks(values, samples), wanted, 4, scratch).rank
-        return Cut(rank, ptx.select(rank == EMPTY, 0, p.top_k))
+        cut = radix.find_cut(Ranks(values, samples), wanted, 8, scratch)
+        return Cut(cut.rank, ptx.select(cut.ties > 0, p.top_k, 0))
 
     @cute.jit
     def find_candidates(

@@ -10,7 +10,8 @@ from ..params import Address, Int, Table
 
 COLUMNS = 128
 CONSUMERS = 3  # in a CTA of the families that have several
-KEY_MULTIPLE = 128  # of a row of ranks, and of a split
+SPLIT_MULTIPLE = 128  # keys
+ROW_MULTIPLE = 1024  # ranks, which a warp reads at a time
 MAX_TOP_K = 8192
 
 

@@ -5,7 +5,7 @@
     warps 12-15   copy keys and their scales with cp.async. For 16-bit queries they also dequantize
                   fp8 keys, some steps later.
 
-One pipeline guards the steps. Each warp finds the spans itself. A family supplies `score_step`.
+One pipeline guards the steps. Each warp finds the spans itself. A family supplies `score_run`.
 """
 
 import functools
@@ -31,6 +31,17 @@ TILE_BYTES = 216 * 1024
 class Steps(NamedTuple):
     pipeline: Pipeline
     base: Int32  # of shared memory: the stages, the consumers' queries, and the stages' scales
+
+
+class Run(NamedTuple):
+    """A consumer's steps of one span."""
+
+    turn: Int32  # the CTA's steps before the first
+    end_turn: Int32
+    stride: Int32
+    own_turn: Int32  # the consumer's steps before the first
+    key: Int32  # of the CTA's step 0, were it in this span
+    writer: Writer
 
 
 class PipelinedKernel(ScoringKernel):
@@ -68,13 +79,10 @@ class PipelinedKernel(ScoringKernel):
         )
         return [swizzled_tile(self.dtype, *tile, self.head_dim) for tile in tiles]
 
-    def score_step(
-        self, steps: Steps, warp: Int32, state: Any, turns: tuple[Int32, Int32], write: Any
+    def score_run(
+        self, p: ScoreTokens, steps: Steps, warp: Int32, state: Any, run: Run, heads: int
     ) -> None:
-        """Release a step, and call `write(products, first row, scales)` for this warp's keys.
-
-        `turns` counts the CTA's steps before it, and the consumer's.
-        """
+        """Write the ranks of this warp's keys, and release the steps."""
         raise NotImplementedError
 
     @cute.jit
@@ -153,28 +161,12 @@ class PipelinedKernel(ScoringKernel):
         first_turn, span = Int32(0), scoring.first_span(p)
         while span.exists(p):
             count = (span.end_key - span.first_key - 1 >> self.step_keys.bit_length() - 1) + 1
-            if turn < first_turn + count:
+            end_turn, key = first_turn + count, span.first_key - first_turn * self.step_keys
+            if turn < end_turn:
                 writer = self.hold_queries(p, steps, span, warp)
-                while turn < first_turn + count:
-                    key = span.first_key + (turn - first_turn) * self.step_keys
-                    self.rank_step(p, steps, warp, state, (turn, own_turn), writer, key, heads)
-                    turn += stride
-                    own_turn += 1
-            first_turn += count
-            span = scoring.next_span(p, span)
-
-    def rank_step(
-        self,
-        p: ScoreTokens,
-        steps: Steps,
-        warp: Int32,
-        state: Any,
-        turns: tuple[Int32, Int32],
-        writer: Writer,
-        key: Int32,
-        heads: int,
-    ) -> None:
-        def write(products: cute.Tensor, first_row: Int32, scales: list[Int32]) -> None:
-            writer.write(p, products, key + first_row, scales, heads)
-
-        self.score_step(steps, warp, state, turns, write)
+                run = Run(turn, end_turn, stride, own_turn, key, writer)
+                self.score_run(p, steps, warp, state, run, heads)
+                left = end_turn - turn
+                taken = ptx.select(stride == 1, left, ptx.divide(left - 1, CONSUMERS)[0] + 1)
+                turn, own_turn = turn + taken * stride, own_turn + taken
+            first_turn, span = end_turn, scoring.next_span(p, span)

@@ -10,6 +10,7 @@ from cutlass import Constexpr, Int32, Int64, Uint32, const_expr, cute, range_con
 
 from ..attention.ranks import EMPTY
 from ..hardware import cta, ptx
+from .params import ROW_MULTIPLE
 
 THREADS = 1024
 DIGIT_BITS = 11  # two bins for each thread
@@ -19,6 +20,8 @@ SCRATCH_BYTES = _FOUND + 16
 
 
 class Ranks(NamedTuple):
+    """Their memory goes on to a multiple of ROW_MULTIPLE, and may hold anything there."""
+
     address: Any  # 16-byte aligned; an Int64 in global memory, or an Int32 in shared memory
     size: Int32
 
@@ -27,6 +30,13 @@ class Ranks(NamedTuple):
         if isinstance(self.address, Int64):
             return ptx.load_words_if(first < self.size, self.address + 4 * Int64(first))
         return ptx.load_shared(self.address + 4 * ptx.select(first < self.size, first, 0), 4)
+
+    def read_share(self, first: Int32) -> list[Int32]:
+        """Eight vectors, 32 ranks apart, that lie within the memory."""
+        if isinstance(self.address, Int64):
+            start = self.address + 4 * Int64(first)
+            return [x for i in range(8) for x in ptx.load_words_if(True, start + 128 * i)]
+        return [x for i in range(8) for x in ptx.load_shared(self.address + 4 * first + 128 * i, 4)]
 
 
 class Cut(NamedTuple):
@@ -92,7 +102,8 @@ def find_cut(ranks: Ranks, wanted: Int32, slack: Constexpr, scratch: Int32) -> C
         cute.arch.sync_threads()
         digit, wanted, equal, _ = ptx.load_shared(scratch + _FOUND, 4)
         prefix, known, surplus = prefix | digit << shift, Int32(-1) << shift, equal - wanted
-    return Cut(prefix ^ EMPTY, ptx.select(prefix == 0, 0, wanted))
+    whole = (surplus <= slack) & (prefix != 0)  # without ties, `keep` compares only once
+    return Cut((prefix ^ EMPTY) - Int32(whole), ptx.select(whole | (prefix == 0), 0, wanted))
 
 
 def _transpose_nibbles(word: Int32) -> Int32:
@@ -107,18 +118,18 @@ def _transpose_nibbles(word: Int32) -> Int32:
     return word
 
 
-def _compare(ranks: Ranks, first: Int32, rank: Int32) -> list[Int32]:
-    """Masks of those above a rank and of those equal to it, among a thread's 32 from `first` on."""
-    start, above, equal = first - 28 * (cute.arch.lane_idx() & 7), Int32(0), Int32(0)
-    for i, word in enumerate([word for j in range(8) for word in ranks.read(start + 32 * j)]):
-        text = (
-            "{ .reg .pred p, q; setp.gt.s32 p, $4, $5; setp.eq.s32 q, $4, $5; mov.b32 $0, $2;"
-            f" mov.b32 $1, $3; @p or.b32 $0, $0, {1 << i}; @q or.b32 $1, $1, {1 << i}; }}"
-        )
-        above, equal = ptx.asm(text, above, equal, word, rank, outputs=[Int32] * 2, pure=True)
-    left = cutlass.max(ranks.size - first, 0)
-    inside = ptx.select(left < 32, (Int32(1) << (left & 31)) - 1, -1)
-    return [_transpose_nibbles(mask) & inside for mask in (above, equal)]
+def _compare(words: list[Int32], relation: str, rank: Int32, left: Int32) -> Int32:
+    """A mask for a thread's 32 neighbouring ranks, of which `left` exist, given its `read_share`.
+
+    Bits are added, since that can use another unit than the comparisons.
+    """
+    mask = Int32(0)
+    for i, word in enumerate(words):
+        test = f".reg .pred p; setp.{relation}.s32 p, $2, $3;"
+        text = f"{{ {test} mov.b32 $0, $1; @p add.u32 $0, $0, {1 << i}; }}"
+        [mask] = ptx.asm(text, mask, word, rank, outputs=[Int32], pure=True)
+    inside = ptx.select(left < 32, (Int32(1) << cutlass.max(left, 0)) - 1, -1)
+    return _transpose_nibbles(mask) & inside
 
 
 def _append_if(condition: Any, address: Int32, place: Int32) -> None:
@@ -138,8 +149,11 @@ def keep(
     thread, above_so_far, ties_so_far = ptx.fresh("tid.x"), Int32(0), Int32(0)
     for start in cutlass.range(0, ranks.size, ROUND, unroll=1):
         first, above, equal = start + 32 * thread, Int32(0), Int32(0)
-        if start + 1024 * cta.warp_number() < ranks.size:
-            above, equal = _compare(ranks, first, cut.rank)
+        if start + ROW_MULTIPLE * cta.warp_number() < ranks.size:
+            words = ranks.read_share(first - 28 * (cute.arch.lane_idx() & 7))
+            above = _compare(words, "gt", cut.rank, ranks.size - first)
+            if cut.ties > 0:
+                equal = _compare(words, "eq", cut.rank, ranks.size - first)
         counts = cute.arch.popc(above) | cute.arch.popc(equal) << 16
         before, total = _prefix_sum(counts, scratch + _TOTALS + (start >> 8 & 128))
         ties_before = cutlass.min(ties_so_far + (before >> 16 & 0xFFFF), cut.ties)
@@ -155,10 +169,12 @@ def keep(
                     _append_if(kept >> i & 1, address, first + i)
                     address += 4 * (kept >> i & 1)
         else:
+            address += 4 * cute.arch.popc(kept)
             while kept != 0:
                 bit = Int32(cute.arch.bfind(Uint32(kept)))
                 kept ^= Int32(1) << bit
-                ptx.store_shared(address + 4 * cute.arch.popc(kept), [first + bit])
+                address -= 4
+                ptx.store_shared(address, [first + bit])
         above_so_far += total & 0xFFFF
         ties_so_far += total >> 16 & 0xFFFF
     cute.arch.sync_threads()

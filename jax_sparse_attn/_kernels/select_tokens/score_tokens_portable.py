@@ -79,5 +79,5 @@ class Kernel(ScoringKernel):
             keys, queries = [mma.Tile(at, self.head_dim, self.dtype) for at in (tile, base)]
             mma.tile_times_transposed(products, keys, queries, self.head_dim)
             cute.arch.sync_warp()
-            writer.write(p, products, key, scales, heads)
+            writer.write(p, writer.sum_heads(products, heads, False), key, scales)
         cute.arch.cp_async_wait_group(0)

@@ -12,14 +12,14 @@ from cutlass import Constexpr, Int32, cute
 from ..hardware import cta, ptx
 from ..hardware import tensor_memory as tmem
 from ..hardware.cta import WARPGROUP
-from ..hardware.pipeline import Pipeline
+from ..hardware.pipeline import Pipeline, arrive_as_warp
 from ..hardware.shared_layout import SharedLayout
 from ..hardware.tcgen05 import multiply
 from ..hardware.tensor_memory import LANES, WARP_TILES
 from ..variant import Variant
 from .params import COLUMNS, CONSUMERS, ScoreTokens
-from .pipelined import CONSUMER_REGISTERS, PRODUCER, PRODUCER_REGISTERS, PipelinedKernel, Steps
-from .scoring import read_scales
+from .pipelined import CONSUMER_REGISTERS, PRODUCER, PRODUCER_REGISTERS, PipelinedKernel, Run, Steps
+from .scoring import prefetch_ranges, read_scales
 
 
 class Accumulators(NamedTuple):
@@ -37,6 +37,7 @@ class Kernel(PipelinedKernel):
 
     @cute.jit
     def run(self, p: ScoreTokens) -> None:
+        prefetch_ranges(p)
         warp = cta.warp_number()
         base, (pipeline, handoffs), allocation = self.layout.open()
         if cute.arch.thread_idx()[0] == 0:
@@ -66,25 +67,30 @@ class Kernel(PipelinedKernel):
             tmem.commit(state.handoffs.full(own))
 
     @cute.jit
-    def score_step(
+    def score_run(
         self,
+        p: ScoreTokens,
         steps: Steps,
         warp: Int32,
         state: Accumulators,
-        turns: tuple[Int32, Int32],
-        write: Constexpr,
+        run: Run,
+        heads: Constexpr,
     ) -> None:
-        turn, own = turns[0], CONSUMERS * turns[1] + (warp >> 2)
+        turn, own = run.turn, CONSUMERS * run.own_turn + (warp >> 2)
         rows = [32 * (warp & 3) + 16 * i for i in WARP_TILES]
-        steps.pipeline.wait_full(turn)
-        self.issue(steps, warp, state, turn, own)
-        scales = [read_scales(self.scale_words(steps, turn), row) for row in rows]
-        tmem.await_mma_warp(state.handoffs, own)
-        steps.pipeline.release(turn)
-        for i in cutlass.range(len(rows), unroll=1):
-            row = rows[0] + 16 * i
-            address = tmem.warp_tile_address(state.address + COLUMNS * (warp >> 2), row)
-            [products] = tmem.load([address], COLUMNS)
-            if i == 1:
-                tmem.hand_over(state.handoffs, own)
-            write(products, row, [ptx.select(i == 0, *pair) for pair in zip(*scales, strict=True)])
+        while turn < run.end_turn:
+            steps.pipeline.wait_full(turn)
+            self.issue(steps, warp, state, turn, own)
+            scales = [read_scales(self.scale_words(steps, turn), first) for first in rows]
+            tmem.await_mma_warp(state.handoffs, own)
+            steps.pipeline.release(turn)
+            for i in cutlass.range(len(rows), unroll=1):
+                row = rows[0] + 16 * i
+                address = tmem.warp_tile_address(state.address + COLUMNS * (warp >> 2), row)
+                [products] = tmem.load([address], COLUMNS)
+                tmem.fence_before_sync()
+                arrive_as_warp(state.handoffs.empty(own), condition=i == 1)
+                sums = run.writer.sum_heads(products, heads, self.narrow)
+                chosen = [ptx.select(i == 0, *pair) for pair in zip(*scales, strict=True)]
+                run.writer.write(p, sums, run.key + turn * self.step_keys + row, chosen)
+            turn, own = turn + run.stride, own + CONSUMERS

@@ -1,15 +1,13 @@
 """The kernel of pipelined.py on wgmma. While two consumers multiply, the third sums its heads."""
 
-from typing import Any
-
-from cutlass import Int32, cute
+from cutlass import Constexpr, Float32, Int32, const_expr, cute
 
 from ..hardware import cta, fragments, ptx, wgmma
 from ..hardware.shared_layout import SharedLayout
 from ..variant import Variant
 from .params import COLUMNS, ScoreTokens
-from .pipelined import CONSUMER_REGISTERS, PRODUCER, PRODUCER_REGISTERS, PipelinedKernel, Steps
-from .scoring import read_scales
+from .pipelined import CONSUMER_REGISTERS, PRODUCER, PRODUCER_REGISTERS, PipelinedKernel, Run, Steps
+from .scoring import OWN, prefetch_ranges, read_scales
 
 
 class Kernel(PipelinedKernel):
@@ -22,6 +20,7 @@ class Kernel(PipelinedKernel):
 
     @cute.jit
     def run(self, p: ScoreTokens) -> None:
+        prefetch_ranges(p)
         warp = cta.warp_number()
         base, (pipeline,), _ = self.layout.open()
         if cute.arch.thread_idx()[0] == 0:
@@ -35,14 +34,35 @@ class Kernel(PipelinedKernel):
             self.produce(p, Steps(pipeline, base), warp & 3)
             ptx.asm("cp.async.wait_all;")
 
-    def score_step(
-        self, steps: Steps, warp: Int32, state: None, turns: tuple[Int32, Int32], write: Any
+    @cute.jit
+    def score_run(
+        self, p: ScoreTokens, steps: Steps, warp: Int32, state: None, run: Run, heads: Constexpr
     ) -> None:
-        turn, first_row, products = turns[0], 16 * (warp & 3), fragments.accumulator(COLUMNS)
-        steps.pipeline.wait_full(turn)
-        ptx.fence_async_proxy()
-        wgmma.start(products, *self.operands(steps, turn, warp))
-        scales = read_scales(self.scale_words(steps, turn), first_row)
-        wgmma.wait()
-        steps.pipeline.release(turn)
-        write(products, first_row, scales)
+        """A product runs while the last step's ranks are written, and the next one's keys awaited.
+
+        Dequantized keys come too late for that, and need no fence.
+        """
+        first_row, turn = 16 * (warp & 3), run.turn
+        sums, scales = [Float32(0)] * (2 * OWN // heads), [Int32(0)] * 2
+        queries, key = Int32(0), Int32(0)  # of the sums that are yet to be written
+        if const_expr(not self.dequantizes):
+            _await_copies(steps, turn)
+        while turn < run.end_turn:
+            if const_expr(self.dequantizes):
+                steps.pipeline.wait_full(turn)
+            products, following = fragments.accumulator(COLUMNS), turn + run.stride
+            wgmma.start(products, *self.operands(steps, turn, warp))
+            if const_expr(not self.dequantizes):
+                _await_copies(steps, ptx.select(following < run.end_turn, following, turn))
+            run.writer._replace(queries=queries).write(p, sums, key, scales)
+            scales = read_scales(self.scale_words(steps, turn), first_row)
+            queries, key = run.writer.queries, run.key + turn * self.step_keys + first_row
+            wgmma.wait()
+            steps.pipeline.release(turn)
+            sums, turn = run.writer.sum_heads(products, heads, self.narrow), following
+        run.writer.write(p, sums, key, scales)
+
+
+def _await_copies(steps: Steps, turn: Int32) -> None:
+    steps.pipeline.wait_full(turn)
+    ptx.fence_async_proxy()

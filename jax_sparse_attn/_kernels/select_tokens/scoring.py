@@ -58,6 +58,13 @@ def _find(p: ScoreTokens, work_item: Int32, begin: Int32) -> Span:
     return Span(*map(cute.arch.make_warp_uniform, fields))
 
 
+def prefetch_ranges(p: ScoreTokens) -> None:
+    """The first span's. In a small step of decode, each load that waits for another shows."""
+    token = p.first_token + ptx.divide(cute.arch.block_idx()[0], p.tiles)[1] * p.tile_tokens
+    for table in (p.key_start, p.visible):
+        ptx.asm("prefetch.global.L1 [$0];", ptx.address_of(table, token))
+
+
 def first_span(p: ScoreTokens) -> Span:
     return _find(p, cute.arch.block_idx()[0], Int32(0))
 
@@ -73,17 +80,19 @@ class Writer(NamedTuple):
     ranks: Int64  # of its first query, at its row of the sequence's first warp tile
     queries: Int32  # that are the span's, from that one on
 
-    def write(
-        self, p: ScoreTokens, products: cute.Tensor, key: Int32, scales: list[Int32], heads: int
-    ) -> None:
-        """For the warp tile at `key`, where a thread has `heads` of each query."""
+    def sum_heads(self, products: cute.Tensor, heads: int, narrow: bool) -> list[Float32]:
+        """For each query, of which a thread has `heads`, and each half of the warp tile."""
         rows = [fragments.row_values(products, half) for half in HALVES]
-        for query, first in enumerate(range(0, OWN, heads)):
-            part = slice(first, first + heads)
-            sums = [_weighted(row[part], self.weights[part]) for row in rows]
+        parts = [slice(first, first + heads) for first in range(0, OWN, heads)]
+        return [_weighted(row[part], self.weights[part], narrow) for part in parts for row in rows]
+
+    def write(self, p: ScoreTokens, totals: list[Float32], key: Int32, scales: list[Int32]) -> None:
+        """Those of `sum_heads`, for the warp tile at `key`."""
+        for query in range(len(totals) // 2):
+            sums = totals[2 * query : 2 * query + 2]
             address = self.ranks + 4 * Int64(key) + 4 * query * Int64(p.stride)
             live = query < self.queries
-            if heads == OWN:  # at J = 64 the even thread takes one half, and the odd one the other
+            if len(totals) == 2:  # at J = 64 the even thread takes one half, and the odd the other
                 paired, odd = p.head_shift == 6, cute.arch.lane_idx() & 1 != 0
                 other = cute.arch.shuffle_sync_bfly(ptx.select(odd, sums[0], sums[1]), 1)
                 other = ptx.select(paired, other, 0.0)
@@ -97,11 +106,14 @@ class Writer(NamedTuple):
                 ptx.store_if(lives[half], address + 32 * half, [rank])
 
 
-def _weighted(products: list[Float32], weights: list[Float32]) -> Float32:
-    """Of their positive parts. Long sums take two chains."""
+def _weighted(products: list[Float32], weights: list[Float32], narrow: bool) -> Float32:
+    """Of their positive parts. Long sums take two chains.
+
+    Products of fp8 are never infinite, so an addition, at twice the rate, gives twice that part.
+    """
     chains: dict[int, Float32] = {}
     for i, (product, weight) in enumerate(zip(products, weights, strict=True)):
-        positive = relu(product)
+        positive = product + cute.math.abs(product) if narrow else relu(product)
         chain = i % 2 if len(products) > 8 else 0
         chains[chain] = positive * weight + chains[chain] if chain in chains else positive * weight
     return chains[0] + chains[1] if 1 in chains else chains[0]
@@ -183,6 +195,7 @@ class ScoringKernel(ptx.Static):
         lane = cute.arch.lane_idx()
         first, weights = OWN * (lane & 3), []
         factor = cute.math.abs(ptx.load_factor(p.query_scale) * ptx.load_factor(p.key_scale))
+        factor *= 0.5 if self.narrow else 1.0  # see `_weighted`
         for i in range(0, OWN, 4):
             live = token + (first + i >> p.head_shift) < span.end
             at = 4 * Int64((p.first_token + token << p.head_shift) + first + i)
