@@ -11,6 +11,7 @@ from .._kernels.select_tokens.params import (
     COLUMNS,
     CONSUMERS,
     MAX_TOP_K,
+    PARTS,
     ROW_MULTIPLE,
     SPLIT_MULTIPLE,
     ChooseTokens,
@@ -30,6 +31,7 @@ MAX_CHUNK_BYTES = 1 << 30
 SMS = 132  # of a large GPU
 MAX_ROUNDS = 16  # work items for each SM, where there is work enough
 ROUND_KEYS = 4096  # make a work item long enough to hide the loading of its queries
+MOST_CLUSTERS, LEAST_CLUSTER_KEYS = 32, 4096  # rows, and the keys that are too few to share
 TURN_COST = 1.3  # of a consumer's step when it has keys of its own, which the producers must copy
 
 
@@ -91,8 +93,7 @@ def select(
     format = "fp8" if cache.format == "fp8_rows" else cache.format
     dtype = _query_dtype(target, arrays["query"], arrays["key"])
     score = target.kernel("score_tokens", cache=format, dtype=dtype.name, head_dim=head_dim)
-    choose, tokens = target.kernel("choose_tokens"), batch * queries
-    longest = cache.row_keys // (sequences if cache.paged else 1)
+    tokens, longest = batch * queries, cache.row_keys // (sequences if cache.paged else 1)
     limits = {"index heads": (heads, MAX_HEADS), "entries in a list": (top_k, MAX_TOP_K)}
     limits |= {"queries (B * T)": (tokens, INT32_MAX // (2 * MAX_HEADS))}
     check_limits(limits | {"keys in a sequence": (longest, 1 << 30)})
@@ -151,6 +152,13 @@ def select(
             initial_tokens=initial_tokens,
         )
         program.launch(score, tiles * scoring.splits, scoring)
-        program.launch(choose, count, choosing)
+        if (
+            count <= MOST_CLUSTERS
+            and longest > LEAST_CLUSTER_KEYS
+            and target.has_kernel("choose_in_parts")
+        ):
+            program.launch(target.kernel("choose_in_parts"), count * PARTS, choosing)
+        else:
+            program.launch(target.kernel("choose_tokens"), count, choosing)
     called = program.call()
     return [called[name] for name in results]

@@ -74,7 +74,9 @@ _SHARED_KERNELS: dict[str, tuple[type, list[dict[str, Any]]]] = {
     "gradients.round_gradients": (gradients.RoundGradients, _ANY_FLOAT),
     "select.choose_blocks": (select.ChooseBlocks, _NONE),
     "select_tokens.choose_tokens": (select_tokens.ChooseTokens, _NONE),
+    "select_tokens.choose_in_parts": (select_tokens.ChooseTokens, _NONE),
 }
+_WITHOUT_CLUSTERS = ("sm_80", "choose_in_parts")
 # A B300 has twice the exponentials, but ptxas spaces them for its target. So the kernels that they
 # bound are built for it too, and its others are the family's.
 EXTRA_ARCHS = {"sm_103a": (SM100, ("attend_tiles", "attend_strays", "index_loss"))}
@@ -109,7 +111,8 @@ def _variants() -> Iterator[Variant]:
     for (path, signature), family in itertools.product(_TILED_KERNELS.items(), FAMILIES):
         yield from (Variant(kernel(path), signature, path, arch, family) for arch in family.archs)
     for arch, (path, (signature, variants)) in itertools.product(ARCHS, _SHARED_KERNELS.items()):
-        yield from (Variant(kernel(path), signature, path, arch, **x) for x in variants)
+        if (arch, kernel(path)) != _WITHOUT_CLUSTERS:
+            yield from (Variant(kernel(path), signature, path, arch, **x) for x in variants)
 
 
 ARCHS = tuple(sorted({arch for family in FAMILIES for arch in family.archs}))

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import jax_sparse_attn as jsa
+from jax_sparse_attn._cuda import select_tokens
 from jax_sparse_attn._kernels.catalog import FP8, matching
 from support.backends import every_native, kernels_only
 from support.cases import INT_MAX, INT_MIN, LAYOUTS, make_case
@@ -23,6 +24,15 @@ from support.token_select_oracle import (
     stored,
     token_scores,
 )
+
+
+@pytest.fixture(params=["few rows", "many rows"])
+def either_chooser(request, monkeypatch):
+    """Few rows are shared by clusters, on GPUs that have those."""
+    monkeypatch.setattr(select_tokens, "MOST_CLUSTERS", 64 * (request.param == "few rows"))
+    jax.clear_caches()
+    yield
+    jax.clear_caches()
 
 
 def check_formats(backend, case, query_format, key_format, **options):
@@ -75,9 +85,27 @@ def test_pooled_keys_take_positions_beside_a_packing(backend):
 @pytest.mark.parametrize(
     ("top_k", "keys"), [(1, 12_000), (2048, 2047), (2048, 11_264), (2047, 70_001), (8192, 40_000)]
 )
-def test_list_lengths(backend, top_k, keys):
+def test_list_lengths(kernels, either_chooser, top_k, keys):
     case = index_case(4, queries=3, keys=keys, is_causal=True)
-    check_token_selection(backend, case, top_k=top_k, local_tokens=top_k // 3)
+    check_token_selection(
+        kernels, case, top_k=top_k, local_tokens=top_k // 3, initial_tokens=top_k // 9
+    )
+
+
+def test_short_and_empty_rows_with_holes_in_a_long_cache(backend, either_chooser):
+    lengths = [0, 1, 299, 300, 301, 1025, 8193, 19_999]
+    case = index_case(4, batch=8, queries=1, keys=20_000, key_value_seq_lengths=lengths)
+    (pool, _), table, case = paginate(case, 16, holes=0.3)
+    check_token_selection(backend, case, key=pool, page_table=table, top_k=300, local_tokens=20)
+
+
+@kernels_only
+def test_many_clusters_end_safely(kernels):
+    """A CTA that ends while another still reads its shared memory faults, now and then."""
+    scores = np.random.default_rng(0).standard_normal((32, 20_000), np.float32)
+    arrays, options = jax.device_put(arrays_that_score(scores)), kernels.options()
+    results = [jsa.select_tokens(*arrays, top_k=40, **options) for _ in range(500)]
+    assert (np.stack(results)[:, :, 0, 0] == np.sort(scores.argsort()[:, -40:])).all()
 
 
 @pytest.mark.parametrize("budget", [4096, 30_000])
@@ -87,7 +115,7 @@ def test_small_workspaces(backend, budget):
 
 
 @pytest.mark.parametrize(("keys", "top_k"), [(9000, 2048), (70_000, 2048), (33_000, 8192)])
-def test_hostile_scores(backend, keys, top_k):
+def test_hostile_scores(backend, either_chooser, keys, top_k):
     """A batch row for each kind."""
     scores = np.stack([make(np.random.default_rng(0), keys) for make in HOSTILE.values()])
     lists, listed = jsa.select_tokens(
@@ -99,7 +127,7 @@ def test_hostile_scores(backend, keys, top_k):
         np.testing.assert_array_equal(listed[i, 0, 0], scores[i, want], name)
 
 
-def test_both_zeros_tie(backend):
+def test_both_zeros_tie(backend, either_chooser):
     """A scale of 0 leaves each score its sign."""
     case = index_case(4, queries=2, keys=20_000)
     key = jsa.Quantized(
@@ -212,7 +240,7 @@ def test_without_a_batch_axis(backend):
 
 @pytest.mark.full
 @kernels_only
-def test_a_million_keys(kernels):
+def test_a_million_keys(kernels, either_chooser):
     case = index_case(4, queries=9, keys=2**20 + 3, is_causal=True)
     check_token_selection(kernels, case, top_k=2048, config={"max_workspace_bytes": 20 << 20})
 

@@ -165,7 +165,7 @@ def test_benchmark_refuses_bad_input(tmp_path, arguments, message):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/api.md", "docs/training.md", "docs/serving.md"]
+    "page", ["README.md", "docs/api.md", "docs/deepseek.md", "docs/training.md", "docs/serving.md"]
 )
 def test_the_manual_runs(tmp_path, page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)

@@ -5,6 +5,8 @@ from typing import Protocol
 import cutlass
 from cutlass import Int32, cute
 
+from ..hardware import ptx
+
 
 class HasRanges(Protocol):
     @property
@@ -17,14 +19,14 @@ class HasRanges(Protocol):
 def find_span(p: HasRanges, first: Int32, begin: Int32, last: Int32) -> tuple[Int32, Int32, Int32]:
     """Where the sequence at token `begin` ends, at most `last`; its start; the most keys it sees.
 
-    Tokens count from `first`. Call from a whole warp.
+    Tokens count from `first`. Call from a whole warp. No load waits for another.
     """
-    lane, end, keys = cute.arch.lane_idx(), last, Int32(0)
-    key_start = cute.arch.make_warp_uniform(p.key_start[first + begin])
-    for token in cutlass.range(begin + lane, last, 32, unroll=1):
-        if p.key_start[first + token] != key_start:
-            end = cutlass.min(end, token)
-    end = cute.arch.warp_redux_sync(end, "min")
-    for token in cutlass.range(begin + lane, end, 32, unroll=1):
-        keys = cutlass.max(keys, p.visible[first + token])
-    return end, key_start, cute.arch.warp_redux_sync(keys, "max")
+    lane, end, keys, key_start = cute.arch.lane_idx(), last, Int32(0), Int32(0)
+    for start in cutlass.range(begin, last, 32, unroll=1):
+        token = cutlass.min(start + lane, last - 1)
+        key_start, own_start = p.key_start[first + begin], p.key_start[first + token]
+        visible = p.visible[first + token]
+        end = cutlass.min(end, ptx.select(own_start != key_start, token, last))
+        end = cute.arch.warp_redux_sync(end, "min")
+        keys = cutlass.max(keys, ptx.select(token < end, visible, 0))
+    return end, cute.arch.make_warp_uniform(key_start), cute.arch.warp_redux_sync(keys, "max")

@@ -13,6 +13,7 @@ CONSUMERS = 3  # in a CTA of the families that have several
 SPLIT_MULTIPLE = 128  # keys
 ROW_MULTIPLE = 1024  # ranks, which a warp reads at a time
 MAX_TOP_K = 8192
+PARTS = 8  # of a row, in choose_in_parts
 
 
 class ScoreTokens(NamedTuple):
@@ -41,7 +42,7 @@ class ScoreTokens(NamedTuple):
 
 
 class ChooseTokens(NamedTuple):
-    """One CTA takes one token's ranks."""
+    """One CTA, or a cluster of PARTS, takes one token's ranks."""
 
     ranks: Address
     visible: Table

@@ -19,7 +19,7 @@ from ..hardware.tensor_memory import LANES, WARP_TILES
 from ..variant import Variant
 from .params import COLUMNS, CONSUMERS, ScoreTokens
 from .pipelined import CONSUMER_REGISTERS, PRODUCER, PRODUCER_REGISTERS, PipelinedKernel, Run, Steps
-from .scoring import prefetch_ranges, read_scales
+from .scoring import read_scales
 
 
 class Accumulators(NamedTuple):
@@ -37,7 +37,6 @@ class Kernel(PipelinedKernel):
 
     @cute.jit
     def run(self, p: ScoreTokens) -> None:
-        prefetch_ranges(p)
         warp = cta.warp_number()
         base, (pipeline, handoffs), allocation = self.layout.open()
         if cute.arch.thread_idx()[0] == 0:

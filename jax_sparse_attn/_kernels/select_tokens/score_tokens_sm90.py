@@ -7,7 +7,7 @@ from ..hardware.shared_layout import SharedLayout
 from ..variant import Variant
 from .params import COLUMNS, ScoreTokens
 from .pipelined import CONSUMER_REGISTERS, PRODUCER, PRODUCER_REGISTERS, PipelinedKernel, Run, Steps
-from .scoring import OWN, prefetch_ranges, read_scales
+from .scoring import OWN, read_scales
 
 
 class Kernel(PipelinedKernel):
@@ -20,7 +20,6 @@ class Kernel(PipelinedKernel):
 
     @cute.jit
     def run(self, p: ScoreTokens) -> None:
-        prefetch_ranges(p)
         warp = cta.warp_number()
         base, (pipeline,), _ = self.layout.open()
         if cute.arch.thread_idx()[0] == 0:

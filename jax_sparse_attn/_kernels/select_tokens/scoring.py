@@ -58,13 +58,6 @@ def _find(p: ScoreTokens, work_item: Int32, begin: Int32) -> Span:
     return Span(*map(cute.arch.make_warp_uniform, fields))
 
 
-def prefetch_ranges(p: ScoreTokens) -> None:
-    """The first span's. In a small step of decode, each load that waits for another shows."""
-    token = p.first_token + ptx.divide(cute.arch.block_idx()[0], p.tiles)[1] * p.tile_tokens
-    for table in (p.key_start, p.visible):
-        ptx.asm("prefetch.global.L1 [$0];", ptx.address_of(table, token))
-
-
 def first_span(p: ScoreTokens) -> Span:
     return _find(p, cute.arch.block_idx()[0], Int32(0))
 

@@ -15,7 +15,7 @@ from ..variant import Variant, capability
 from .entries import TILE, WARPS, EntryKernel, Query, own_heads
 from .params import MAX_HEADS, Entries
 
-PART = 64  # channels of dK in registers at a time
+PART = 32  # channels of dK in registers at a time
 
 
 class Kernel(EntryKernel):

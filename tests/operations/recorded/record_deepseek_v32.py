@@ -14,7 +14,12 @@ from transformers import DeepseekV32Config, DeepseekV32Model
 from transformers.models.deepseek_v32 import modeling_deepseek_v32 as modeling
 
 TOKENS, TOP_K = 48, 12
-YARN = {"factor": 40.0, "mscale": 1.0, "mscale_all_dim": 1.0, "original_max_position_embeddings": 4096}
+YARN = {
+    "factor": 40.0,
+    "mscale": 1.0,
+    "mscale_all_dim": 1.0,
+    "original_max_position_embeddings": 4096,
+}
 CONFIG = DeepseekV32Config(
     vocab_size=1000, hidden_size=64, intermediate_size=8, num_hidden_layers=1,
     num_attention_heads=3, num_key_value_heads=3, q_lora_rank=32, kv_lora_rank=512,
