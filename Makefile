@@ -37,8 +37,8 @@ help: ## Show this list
 demo: .venv-demo/installed ## Check and time the main job, compiling only for the local GPU
 	.venv-demo/bin/python -P -m jax_sparse_attn
 
-test: .venv/installed ## Build every kernel and run the tests; ARGS="--level full" adds GPU cases
-	OMP_NUM_THREADS=1 .venv/bin/pytest -n auto --maxprocesses 8 $(ARGS)
+test: .venv/installed ## Build every kernel and run the tests; ARGS="--level full" adds more
+	OMP_NUM_THREADS=1 .venv/bin/pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
 test-large: .venv/installed ## Run the tests that need the GPU's memory to themselves
 	.venv/bin/pytest --level full -m large $(ARGS)

@@ -40,7 +40,7 @@ class LatentAttention(nnx.Module):
     ) -> tuple[jax.Array, Report]:
         sizes, x = self.sizes, self.norm(x)
         up_key, up_value = (self.up[...] * sizes.latent_dim**-0.5).astype(sizes.dtype)
-        absorbed = jnp.einsum("btnh,nhc->btnc", self.query(x), up_key)
+        absorbed = jnp.einsum("btnh,nhc->btnc", jax.nn.standardize(self.query(x), mean=0.0), up_key)
         query = jnp.concatenate([absorbed, rotate(self.rotary_query(x), positions)], -1)
         latent = jax.nn.standardize(self.latent(x).astype("f4"), mean=0.0).astype(sizes.dtype)
         key_value = jnp.concatenate([latent, rotate(self.rotary_key(x), positions)], -1)

@@ -3,7 +3,7 @@
 Every block but the last hides one fact, a token that pairs a name with a value, among filler. The
 last block asks for names. A list has room for the query's own block and one more, so the model can
 answer only if the indexer finds the fact's block. With DeepSeek's layers, a list has room for a
-tenth of the tokens, and the indexer must find the fact itself.
+few of the tokens, and the indexer must find the fact itself.
 """
 
 import argparse
@@ -84,7 +84,7 @@ def train(model: Model, steps: int, batch: int, blocks: int) -> Iterator[Progres
 
 def setting(layer: str, tiny: bool, **sizes: Any) -> tuple[Model, dict[str, int]]:
     """A fresh model, and the arguments for `train`."""
-    small: dict[str, Any] = dict(head_dim=32, block_size=8, top_tokens=4, latent_dim=32, dtype="f4")
+    small: dict[str, Any] = dict(head_dim=32, block_size=8, top_tokens=6, latent_dim=32, dtype="f4")
     sizes = {"layers": 1} | (small if tiny else {}) | sizes
     model = Model(LAYERS[layer], Sizes(VOCABULARY, **sizes), nnx.Rngs(0))
     return model, dict(steps=300 if tiny else 900, batch=32 if tiny else 64, blocks=5)

@@ -18,7 +18,7 @@ def pytest_addoption(parser):
         "--level",
         choices=("quick", "full"),
         default="quick",
-        help="'full' adds more GPU cases; those that need tens of gigabytes run only without -n",
+        help="'full' adds more cases; those that need tens of gigabytes run only without -n",
     )
 
 

@@ -31,7 +31,7 @@ def _choose(
     scores: jax.Array, seen: jax.Array, own: jax.Array, top_k: int, local: int, initial: int
 ) -> list[jax.Array]:
     """The lists and their scores, from scores [lists, candidates]."""
-    count = len(seen)
+    count = seen.shape[0]
     number = jnp.arange(count, dtype=jnp.int32)
     forced = (number < initial) | (number <= own) & (own - number < local)
     kind = jnp.where(forced, _FORCED, jnp.where(jnp.isnan(scores), _UNSCORED, _SCORED))

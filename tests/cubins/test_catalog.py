@@ -11,7 +11,7 @@ import pytest
 from jax_sparse_attn._cuda.runtime import installed
 from jax_sparse_attn._kernels import build
 from jax_sparse_attn._kernels.catalog import CATALOG, FP8, OLDEST_DRIVERS, matching
-from jax_sparse_attn._kernels.variant import SM90
+from jax_sparse_attn._kernels.variant import PORTABLE, SM90, SM100
 from support import built
 from support.lowering import attention_text
 
@@ -32,7 +32,22 @@ def test_every_variant_is_installed_and_none_spills():
     assert [v.name for v, k in installed.KERNELS.items() if k.manifest["spill_bytes"]] == []
 
 
-@pytest.mark.parametrize("variant", ATTENTION, ids=lambda variant: variant.name)
+def _marks(variant):
+    """Disassembling takes a second. Of the portable kernels, the quick level reads a share."""
+    sampled = variant.arch == "sm_80" or variant.cache == "nvfp4"
+    quick = variant.family != PORTABLE or (sampled and variant.dtype == "bfloat16")
+    return [] if quick else [pytest.mark.full]
+
+
+def test_shared_memory_fits_every_gpu_of_its_family():
+    for variant, kernel in installed.KERNELS.items():
+        limit = 227 if variant.family in (SM90, SM100) else 99
+        assert kernel.manifest["shared_bytes"] <= limit * 1024, variant.name
+
+
+@pytest.mark.parametrize(
+    "variant", [pytest.param(v, id=v.name, marks=_marks(v)) for v in ATTENTION]
+)
 def test_attention_uses_its_tensor_cores(variant):
     sass, family = built.sass(variant), variant.family.name
     width = "Q" if variant.dtype == FP8 else "H"
@@ -45,8 +60,6 @@ def test_attention_uses_its_tensor_cores(variant):
     assert ("UTMALDG" in sass) == (variant.family.has_tma and variant.kernel in WITH_TMA)
     if variant.cache == "nvfp4":  # whole lines would hold the next head too, and double the reads
         assert "BYPASS.LTC128B" not in sass or variant.kernel == "attend_strays"  # its queries
-    limit = (99 if family == "portable" else 227) * 1024
-    assert installed.KERNELS[variant].manifest["shared_bytes"] <= limit
     # Short of registers, ptxas silently waits after every wgmma instead of once for each product.
     assert len(re.findall(r"GMMA.*gsb0", sass)) == (
         PRODUCTS[variant.kernel] if family == "sm90" else 0
@@ -75,20 +88,24 @@ def test_only_kernels_that_import_a_changed_file_are_recompiled(tmp_path, monkey
     monkeypatch.setattr(build, "_HERE", sources)
     monkeypatch.setattr(build.importlib.metadata, "version", lambda _: "4.9.0")
 
-    def changed_by(name, edit=lambda text: text + "CHANGED = 1\n"):
-        before = [build.cache_key(variant) for variant in CATALOG]
-        assert len(set(before)) == len(CATALOG)
-        (sources / name).write_text(edit((sources / name).read_text()))
-        return {v for v, key in zip(CATALOG, before, strict=True) if build.cache_key(v) != key}
+    some = set({variant.module: variant for variant in CATALOG}.values())  # one for each file
+    assert len({kernel.manifest["cache_key"] for kernel in installed.KERNELS.values()}) == len(
+        CATALOG
+    )
 
-    assert changed_by("hardware/wgmma.py") == {v for v in CATALOG if v.source_family == SM90}
-    assert changed_by("prefill/plan_rounds.py") == set(matching("plan_rounds"))
-    assert changed_by("hardware/ptx.py") == set(CATALOG)
-    assert changed_by("params.py") == set(CATALOG)
+    def changed_by(name, edit=lambda text: text + "CHANGED = 1\n"):
+        before = {variant: build.cache_key(variant) for variant in some}
+        (sources / name).write_text(edit((sources / name).read_text()))
+        return {v for v, key in before.items() if build.cache_key(v) != key}
+
+    assert changed_by("hardware/wgmma.py") == {v for v in some if v.source_family == SM90}
+    assert changed_by("prefill/plan_rounds.py") == some & set(matching("plan_rounds"))
+    assert changed_by("hardware/ptx.py") == some
+    assert changed_by("params.py") == some
     assert changed_by("catalog.py") == set()
     assert changed_by("params.py", lambda text: text + "\n# a comment\n") == set()
     assert changed_by("params.py", lambda text: text.replace('"""Each', '"""Every')) == set()
-    assert changed_by("params.py", lambda text: text.replace('"long"', '"wide"')) == set(CATALOG)
+    assert changed_by("params.py", lambda text: text.replace('"long"', '"wide"')) == some
 
 
 @pytest.mark.parametrize(

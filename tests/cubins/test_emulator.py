@@ -136,7 +136,7 @@ def test_a_b300_runs_the_ptx_that_is_emulated(variant):
 
 @pytest.mark.parametrize("name", [name for name in FAULTS if name != "none"])
 def test_planted_faults_change_the_ptx(name):
-    ptx = built.ptx(TCGEN05[0])
+    ptx = built.ptx(*matching("100f/attend_tiles.sm100.bfloat16.h64.b128"))
     assert FAULTS[name][0](ptx) != ptx
 
 

@@ -181,7 +181,7 @@ def symbolic(arrays, names):
 
 
 @every_operation()
-@pytest.mark.parametrize("names", ["b", "bt."])
+@pytest.mark.parametrize("names", [pytest.param("b", marks=pytest.mark.full), "bt."])
 def test_the_reference_exports_with_symbolic_shapes(operation, names):
     arrays = operation.arrays()
     names = names.rstrip(".") if "page_table" in arrays else names

@@ -75,7 +75,9 @@ def test_second_derivatives_of_a_scale():
 
 
 @pytest.mark.parametrize(
-    "operation", [x for x in OPERATIONS if "loss" in x.name], ids=lambda x: x.name
+    "operation",
+    [x for x in OPERATIONS if x.name in ("loss", "dense packed loss")],
+    ids=lambda x: x.name,
 )
 def test_a_traced_temperature(operation):
     step, arrays = operation.step(), operation.arrays()

@@ -256,4 +256,6 @@ def every_operation(having=AXES, but=None, differentiable=False):
     """Parametrize a test over the operations that take any of these arrays."""
     chosen = [x for x in OPERATIONS if x.name != but and set(x.arrays()) & set(having)]
     chosen = [x for x in chosen if x.floats or not differentiable]
-    return pytest.mark.parametrize("operation", chosen, ids=lambda operation: operation.name)
+    marks = {name: [pytest.mark.full] for name in ("dense token loss", "paged fp8 token selection")}
+    cases = [pytest.param(x, id=x.name, marks=marks.get(x.name, ())) for x in chosen]
+    return pytest.mark.parametrize("operation", cases)

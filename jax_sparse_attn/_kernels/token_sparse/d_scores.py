@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from cutlass import Float16, Float32, Int32, Int64, cute
 
-from ..attention import masks, online_softmax
+from ..attention import masks, online_softmax, softmax
 from ..gradients.params import STATISTICS_BYTES
 from ..hardware import fragments, ptx
 from ..hardware.fragments import HALVES
@@ -46,8 +46,14 @@ def after(start: Int64, entries: Int32) -> Int64:
     return start + Int64(entries) * (D_SCORE_BYTES // 16)
 
 
-def recompute_weights(p: Tokens, scores: cute.Tensor, counted: Int32, rows: Statistics) -> None:
-    biases = online_softmax.biases_from_lse(scores, p.scale_log2, rows.biases)
+def recompute_weights(
+    p: Tokens,
+    scores: cute.Tensor,
+    counted: Int32,
+    rows: Statistics,
+    exponent: Any = softmax.below_lse,
+) -> None:
+    biases = online_softmax.settle_biases(scores, p.scale_log2, rows.biases, exponent, rows.biases)
     online_softmax.exponentiate(scores, p.scale_log2, biases)
     masks.hide_entries(scores, counted, 0.0)
 

@@ -3,14 +3,20 @@
 It stacks the queries on the output gradients (stacked_sm100.py), so a thread gets both S and dP.
 """
 
-from cutlass import Int32, Int64, cute
+from cutlass import Float32, Int32, Int64, cute
 
+from ..attention import softmax
 from ..hardware import fragments, ptx
 from ..hardware import tensor_memory as tmem
 from . import d_scores
 from .chunks_sm100 import PANEL, Shared
 from .params import VALUE_DIM, Tokens
 from .stacked_sm100 import StackedKernel
+
+
+def _below_lse(score: Float32, scale_log2: Float32, bias: Float32) -> Float32:
+    """The forward summed each logit in two halves, and so rounded it otherwise: allow for that."""
+    return softmax.capped(score * scale_log2 + bias, 8 * bias)
 
 
 class Kernel(StackedKernel):
@@ -37,7 +43,7 @@ class Kernel(StackedKernel):
             target = d_scores.after(start, entry)
             counted, entry = self.receive_words(shared.feed, turn + count)
             scores, d_weights = self.receive_products(shared, chunks + count)
-            d_scores.recompute_weights(p, scores, counted, statistics)
+            d_scores.recompute_weights(p, scores, counted, statistics, _below_lse)
             weights = ptx.unpack(self.dtype, fragments.round_weights(scores, self.dtype))
             d_scores.write_weights(target, scores, statistics, self.dtype)
             d_scores.write_d_scores(p, target, weights, d_weights, statistics, self.dtype)
