@@ -136,9 +136,8 @@ def hostile(queries: int = 64, keys: int = 65536, top_k: int = 2048) -> Job:
 def _loss_step(
     teacher: Any, index: Any, lists: Any, d_loss: jax.Array, **options: Any
 ) -> list[jax.Array]:
-    function = partial(
-        jsa.token_indexer_loss, *teacher, token_indices=lists, is_causal=True, **options
-    )
+    options |= dict(token_indices=lists, is_causal=True)
+    function = partial(jsa.token_indexer_loss, *teacher, **options)
     value, pull_back = jax.vjp(function, *index)
     return [value, *pull_back(d_loss)]
 

@@ -97,7 +97,8 @@ def test_replays_in_two_threads_while_the_lists_change(backend, operation):
 def test_a_batch_of_70000(kernels, operation):
     """Mapped axes join the batch. Only the last example has the queries that `want` has."""
     run, arrays = functools.partial(operation, **operation.options(kernels)), operation.arrays()
-    name = next(name for name in ("index_query", "query", "outputs") if name in arrays)
+    plain = [name for name, x in arrays.items() if isinstance(x, np.ndarray)]
+    name = next(x for x in ("index_query", "index_weights", "query", "outputs") if x in plain)
 
     @jax.jit
     def last(array):
