@@ -106,13 +106,13 @@ def decode(
     return Job(description, {"ours": ours}, _list_error(ours()[-1], want), 0, size, steps * LAPS)
 
 
-def hostile(queries: int = 64, keys: int = 65536, top_k: int = 2048) -> Job:
+def hostile(queries: int = 64, keys: int = 65536, top_k: int = 2048, gap: float = 2.0**-23) -> Job:
     """Decode over flat keys that are all alike, so that their scales alone set the scores."""
     rng, place = np.random.default_rng(0), np.arange(keys, dtype=np.float32)
     scales = {
         "ours": np.abs(rng.standard_normal(keys)),
         "equal": np.ones(keys),
-        "last bits": 1 + rng.integers(0, 1000, keys) * 2.0**-23,
+        "last bits": 1 + rng.integers(0, 1000, keys) * gap,
         "rising": 1 + place,
         "falling": keys - place,
         "periodic": 1 + place % 64,
@@ -212,7 +212,7 @@ CASES: dict[str, Callable[[], Job]] = {
     "layer": layer,
     "tiny": partial(selection, "fp8_rows", 8, 300, top_k=20),
     "tiny-decode": partial(decode, 2, context=256, top_k=20, steps=2),
-    "tiny-hostile": partial(hostile, 1, 300, 20),
+    "tiny-hostile": partial(hostile, 1, 300, 20, 2.0**-13),  # the reference would round to ties
     "tiny-loss": partial(loss, 8, 64, 2, 16),
     "tiny-layer": partial(layer, 32, 2, 8),
 }
