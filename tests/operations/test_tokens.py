@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jax_sparse_attn as jsa
-from jax_sparse_attn._cuda.token_sparse.pieces import plan_pieces
+from jax_sparse_attn._cuda.token_sparse.pieces import MAX_FILL, plan_pieces
 from jax_sparse_attn._kernels.catalog import matching
 from jax_sparse_attn._kernels.token_sparse.params import MAX_PIECES
 from jax_sparse_attn._kernels.variant import SM90
@@ -164,12 +164,15 @@ def test_gradients_sort_within_the_workspace(deterministic):
     assert (sums, workspace <= 2**24, "stablehlo.sort" in text) == (4 * 576 * 2**20, True, False)
 
 
-@pytest.mark.parametrize("lanes", [16, 66, 132, 264])
+@pytest.mark.parametrize(("lanes", "heads"), [(16, 64), (66, 64), (132, 64), (264, 16)])
 @pytest.mark.parametrize("chunks", [2, 6, 20, 64, 1000])
-def test_pieces_cover_each_list_once_and_share_the_work(lanes, chunks):
+def test_pieces_cover_each_list_once_and_share_the_work(lanes, heads, chunks):
     for lists in range(1, 3 * lanes):
-        whole, count, used, period, share = plan_pieces(lists, chunks, lanes)[:5]
+        whole, count, used, period, share = plan_pieces(lists, chunks, lanes, heads)[:5]
         rest, time = lists - whole, -(-whole // lanes) * chunks
+        if lists % lanes > MAX_FILL[heads] * lanes:
+            assert not rest
+            continue
         if rest:
             assert used * share >= rest * period >= rest * 32 * chunks
             assert share <= period and used <= lanes

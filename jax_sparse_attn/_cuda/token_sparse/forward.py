@@ -52,12 +52,12 @@ def attend(arrays: Arrays, config: Config, *, scale: float, **options: Any) -> l
     operands |= {name: x.astype(jnp.float32) for name, x in present(arrays, "sinks").items()}
     results = attention_results(shape, query.dtype)
     program = Program(operands, results | {"max_logits": results["lse"]})
-    at = program.places
-    params = problem.params(at, problem.group_heads(target))._replace(
+    at, heads = program.places, problem.group_heads(target)
+    params = problem.params(at, heads)._replace(
         output=at["output"], lse=at["lse"], max_logits=at["max_logits"]
     )
     lanes = max(multiprocessors() * kernel.manifest["ctas_per_sm"] // params.head_groups, 1)
-    pieces = plan_pieces(problem.lists, problem.padded_top_k // CHUNK, lanes)
+    pieces = plan_pieces(problem.lists, problem.padded_top_k // CHUNK, lanes, heads)
     merged = problem.lists - pieces.whole
     rows = 4 * (pieces.lanes + merged) * problem.group
     offsets = lay_out(piece_outputs=rows * problem.value_dim, piece_lse=rows, piece_logits=rows)

@@ -1,17 +1,19 @@
 """Give every SM the same work, by cutting up the lists that would only partly fill a last wave."""
 
-from ..._kernels.token_sparse.params import CHUNK, MAX_PIECES, Pieces
+from ..._kernels.token_sparse.params import CHUNK, FEW_HEADS, HEADS, MAX_PIECES, Pieces
 from ..runtime.workspace import ceil_div
 
 # Times, in chunks: a work item's start and end, the merge, and the least that is worth a piece.
 ITEM_COST, MERGE_COST, LEAST_CHUNKS = 3, 3, 2
 LEAST_GAIN = 0.02  # of the whole time
+# Of the last wave, by a work item's heads. A fuller one is faster whole: pieces leave in float32.
+MAX_FILL = {FEW_HEADS: 0.9, HEADS: 0.74}
 
 
-def plan_pieces(lists: int, chunks: int, lanes: int) -> Pieces:
+def plan_pieces(lists: int, chunks: int, lanes: int, heads: int) -> Pieces:
     """`lanes` of CTAs run at once. Shares that stay within a list spare each a second work item."""
     waves, rest = divmod(lists, lanes)
-    if not rest:
+    if not 0 < rest <= MAX_FILL[heads] * lanes:
         return Pieces(lists)
     share = ceil_div(chunks, max(1, min(lanes // rest, MAX_PIECES, chunks // LEAST_CHUNKS)))
     parts = ceil_div(chunks, share)

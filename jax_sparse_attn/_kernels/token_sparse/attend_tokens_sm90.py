@@ -12,8 +12,8 @@
 
 The next work item's queries and first chunks pass the softmax warps while the output warps write.
 
-A list's two groups of heads are a cluster, and so read its rows on one side of L2. From a quantized
-cache each fetches and dequantizes half of them for both.
+With a quantized cache, a list's two groups of heads are a cluster. Each fetches and dequantizes half
+of the rows for both.
 """
 
 from typing import NamedTuple
@@ -81,9 +81,9 @@ class Kernel(FedKernel):
 
     @cute.jit
     def run(self, p: Tokens) -> None:
-        cluster.require(2)
         warp, offset, readers = cta.warp_number(), None, Int32(producer.READERS)
         if const_expr(self.quantized):
+            cluster.require(2)
             offset = ptx.select(p.head_groups == 2, cluster.partner_offset(), 0)
             readers *= p.head_groups
         storage = SmemAllocator().allocate(self.storage)
@@ -148,8 +148,8 @@ class Kernel(FedKernel):
             while ~last:
                 shared.feed.pipeline.wait_full(turn)
                 ptx.fence_async_proxy()
-                scores = self.start_scores(shared, turn, query, sent - 1, held)
                 counted, last = shared.feed.read(turn)
+                scores = self.start_scores(shared, turn, query, sent - 1, held)
                 shared.weight_pipeline.wait_empty(sent)
                 wgmma.wait()
                 factors = rows.step(p, scores, counted)
