@@ -44,7 +44,8 @@ CUkernel LoadCubin(const Kernel& kernel) {
 
 LoadedKernel LoadOn(CUdevice device, const Kernel& kernel, CUkernel handle) {
   CUfunction function;
-  int sms, major, resident;
+  int sms, major, resident, version;
+  CU(cuDriverGetVersion, &version);
   CU(cuKernelGetFunction, &function, handle);
   CU(cuKernelSetAttribute, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, kernel.shared_bytes,
      handle, device);
@@ -53,7 +54,8 @@ LoadedKernel LoadOn(CUdevice device, const Kernel& kernel, CUkernel handle) {
   CU(cuOccupancyMaxActiveBlocksPerMultiprocessor, &resident, function, kernel.threads,
      kernel.shared_bytes);
   const unsigned per_sm = std::min<unsigned>(std::max(resident, 1), kernel.ctas_per_sm);
-  return {&kernel, function, per_sm ? per_sm * sms : INT_MAX, major >= 10};
+  return {&kernel, function, per_sm ? per_sm * sms : INT_MAX, major >= 10,
+          kernel.starts_early && version >= 12030};
 }
 
 }  // namespace

@@ -21,6 +21,7 @@ struct Kernel {
   unsigned ctas_per_sm;  // not 0 for a persistent kernel, whose grid is cut to fit the device
   std::vector<size_t> parameter_bytes;
   Driver driver;
+  bool starts_early = false;  // it waits by itself for the launch before it, so the two can overlap
 };
 
 struct LoadedKernel {
@@ -28,6 +29,7 @@ struct LoadedKernel {
   CUfunction function;
   unsigned max_ctas;
   bool on_blackwell;  // or later
+  bool starts_early;  // if the driver can also record that in a graph
 };
 
 // A name holds its cubin's hash, so registering it again changes nothing.

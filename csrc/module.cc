@@ -65,10 +65,11 @@ nb::capsule Handler() {
 
 void Register(std::string name, nb::bytes cubin, std::string symbol, unsigned threads,
               unsigned shared_bytes, unsigned ctas_per_sm, std::vector<size_t> parameter_bytes,
-              int cuda, int release) {
+              int cuda, int release, bool starts_early) {
   RegisterKernel(std::move(name),
                  {std::string(cubin.c_str(), cubin.size()), std::move(symbol), threads,
-                  shared_bytes, ctas_per_sm, std::move(parameter_bytes), {cuda, release}});
+                  shared_bytes, ctas_per_sm, std::move(parameter_bytes), {cuda, release},
+                  starts_early});
 }
 
 }  // namespace

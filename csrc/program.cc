@@ -82,8 +82,9 @@ void ReadParameter(Reader& reader, size_t bytes, bool on_blackwell, Parameter& p
   if (kind == kTensorMap) ReadTensorMap(reader, on_blackwell, &parameter.map);
 }
 
-void Launch(Reader& reader, std::span<const LoadedKernel> kernels, CUstream stream) {
-  const auto [kernel, function, max_ctas, on_blackwell] =
+void Launch(Reader& reader, std::span<const LoadedKernel> kernels, bool follows_launch,
+            CUstream stream) {
+  const auto [kernel, function, max_ctas, on_blackwell, starts_early] =
       kernels[reader.Next("a kernel", 0, std::ssize(kernels) - 1)];
   const unsigned ctas = reader.Next("a grid", 1, INT_MAX);
   std::vector<Parameter> parameters(kernel->parameter_bytes.size());
@@ -92,8 +93,13 @@ void Launch(Reader& reader, std::span<const LoadedKernel> kernels, CUstream stre
     ReadParameter(reader, kernel->parameter_bytes[i], on_blackwell, parameters[i]);
     pointers.push_back(&parameters[i]);
   }
-  CU(cuLaunchKernel, function, std::min(ctas, max_ctas), 1, 1, kernel->threads, 1, 1,
-     kernel->shared_bytes, stream, pointers.data(), nullptr);
+  CUlaunchAttribute overlap = {};
+  overlap.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+  overlap.value.programmaticStreamSerializationAllowed = 1;
+  const CUlaunchConfig config = {std::min(ctas, max_ctas), 1, 1, kernel->threads, 1, 1,
+                                 kernel->shared_bytes, stream, &overlap,
+                                 starts_early && follows_launch};
+  CU(cuLaunchKernelEx, &config, function, pointers.data(), nullptr);
 }
 
 void Fill(Reader& reader, CUstream stream) {
@@ -107,12 +113,17 @@ void Fill(Reader& reader, CUstream stream) {
 
 void RunProgram(std::span<const int64_t> program, std::span<const LoadedKernel> kernels,
                 std::span<const Buffer> buffers, CUstream stream) {
+  bool follows_launch = false;
   for (Reader reader(program, buffers); !reader.Done();) {
-    if (reader.Next("a command", kFill, kLaunch) == kFill) {
+    const int64_t command = reader.Next("a command");
+    if (command == kLaunch) {
+      Launch(reader, kernels, follows_launch, stream);
+    } else if (command == kFill) {
       Fill(reader, stream);
-    } else {
-      Launch(reader, kernels, stream);
+    } else if (command != kDrain) {
+      reader.Refuse("a command is " + std::to_string(command));
     }
+    follows_launch = command == kLaunch;
   }
 }
 

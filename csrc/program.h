@@ -1,12 +1,13 @@
 // Runs a list of launches that jax_sparse_attn/_cuda/runtime/program.py has encoded as 64-bit words.
 //
 //   program    = command*
-//   command    = kFill place size byte | kLaunch kernel ctas parameter*
+//   command    = kFill place size byte | kLaunch kernel ctas parameter* | kDrain
 //   parameter  = kValue bits | kPointer place | kTensorMap place rank dims box strides
 //   place      = buffer offset
 //
 // A launch has as many parameters as its kernel takes. Strides are in bytes and skip the first axis.
-// kValue 0 is also a null pointer, or a tensor map of zeros.
+// kValue 0 is also a null pointer, or a tensor map of zeros. A kernel that starts early overlaps the
+// launch just before it, unless a kDrain lies between them.
 #pragma once
 
 #include <cuda.h>
@@ -18,7 +19,7 @@
 
 namespace jax_sparse_attn {
 
-enum Word : int64_t { kFill, kLaunch, kValue, kPointer, kTensorMap };
+enum Word : int64_t { kFill, kLaunch, kValue, kPointer, kTensorMap, kDrain };
 
 using Buffer = std::span<char>;  // in device memory
 

@@ -50,8 +50,8 @@ class LatentAttention(nnx.Module):
         weights = self.index_weights(detached) * INDEX_HEADS**-0.5
         sequences: dict[str, Any] = dict(is_causal=True, implementation=sizes.implementation)
         if pools and paging:
-            key_value, index_key = pools = paging.append(pools, (key_value, index_key), positions)
-            sequences |= dict(page_table=paging.table, key_value_seq_lengths=paging.lengths)
+            key_value, index_key = pools = paging.append(pools, (key_value, index_key))
+            sequences |= dict(page_table=paging.table, packing=paging.packing)
 
         index = index_query, index_key, weights
         lists = tokens = jsa.select_tokens(*index, top_k=sizes.top_tokens, **sequences)

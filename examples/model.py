@@ -10,6 +10,8 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+import jax_sparse_attn as jsa
+
 Pools = tuple[jax.Array, ...]  # one layer's cache; each is [pages, page_size, heads, size]
 
 
@@ -30,13 +32,19 @@ class Sizes:
 
 
 class Paging(NamedTuple):
-    table: jax.Array  # [B, pages_per_sequence]
-    lengths: jax.Array  # [B], with the new tokens
+    """A step's T tokens, from any of the table's sequences. They lie in one batch row."""
 
-    def append(self, pools: Pools, rows: Pools, positions: jax.Array) -> Pools:
-        page, place = jnp.divmod(positions, pools[0].shape[1])
-        at = jnp.take_along_axis(self.table, page, axis=1), place
-        return tuple(pool.at[at].set(new) for pool, new in zip(pools, rows, strict=True))
+    table: jax.Array  # [sequences, pages_per_sequence]
+    packing: jsa.Packing
+    positions: jax.Array  # [1, T]
+    pages: jax.Array  # [1, T]: where each token's keys go; -1 for padding
+
+    def append(self, pools: Pools, rows: Pools) -> Pools:
+        at = self.pages, self.positions % pools[0].shape[1]
+        return tuple(
+            pool.at[at].set(new, mode="drop", wrap_negative_indices=False)
+            for pool, new in zip(pools, rows, strict=True)
+        )
 
 
 class Report(NamedTuple):
@@ -85,8 +93,8 @@ class Model(nnx.Module):
         paging: Paging | None = None,
     ) -> tuple[jax.Array, list[Report]]:
         """Return the logits. With `dense`, every key is attended: the indexer's warm-up."""
-        x, reports, count = self.embed(tokens), [], tokens.shape[1]
-        positions = jnp.arange(count) + (paging.lengths[:, None] - count if paging else 0)
+        x, reports = self.embed(tokens), []
+        positions = paging.positions if paging else jnp.arange(tokens.shape[1])
         for i, layer in enumerate(self.layers):
             attended, report = layer(x, positions, dense, cache[i] if cache else None, paging)
             x += attended

@@ -3,7 +3,6 @@
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from flax import nnx
 
 import jax_sparse_attn as jsa
@@ -37,18 +36,16 @@ class BlockAttention(nnx.Module):
         index_query = rotate(self.index_query(detached), positions)
         index_key = rotate(self.index_key(detached), positions)
         if pools and paging:
-            key, value, index_key = pools = paging.append(pools, (key, value, index_key), positions)
-            options |= dict(page_table=paging.table, key_value_seq_lengths=paging.lengths)
+            key, value, index_key = pools = paging.append(pools, (key, value, index_key))
+            options |= dict(page_table=paging.table, packing=paging.packing)
 
-        lists = blocks = jsa.select_blocks(index_query, index_key, top_k=sizes.top_k, **options)
-        if dense:
-            every = jnp.arange(-(-x.shape[1] // sizes.block_size))
-            lists = jnp.broadcast_to(every, (*blocks.shape[:3], len(every)))
+        blocks = jsa.select_blocks(index_query, index_key, top_k=sizes.top_k, **options)
+        lists = None if dense else blocks
         output, lse = jsa.block_sparse_attention(
             query, key, value, lists, return_residual=True, **options
         )
         index_loss = None
         if not paging:
-            index = index_query, index_key, None if dense else lists
+            index = index_query, index_key, lists
             index_loss = jsa.indexer_loss(query, key, *index, residual=lse, **options).mean()
         return self.out(output), Report(blocks, sizes.block_size, index_loss, pools)

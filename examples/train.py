@@ -108,8 +108,9 @@ def main() -> None:
             figures = (f"{name} {value:.3f}" for name, value in now._asdict().items())
             tqdm.write(f"step {step:3}: " + ", ".join(figures))
     data = make_batch(np.random.default_rng(1), 8, plan["blocks"], model.sizes.block_size)
-    [logits] = generate(model, jnp.asarray(data.tokens), steps=1)
-    print(f"from a paged cache it answers {logits.argmax(-1)}; right is {data.answers[:, -1]}")
+    logits = dict(generate(model, data.tokens.tolist(), steps=1))
+    answers = np.argmax([logits[i] for i in sorted(logits)], -1)
+    print(f"from a paged cache it answers {answers}; right is {data.answers[:, -1]}")
 
 
 if __name__ == "__main__":

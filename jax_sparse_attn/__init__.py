@@ -11,6 +11,7 @@ from ._api.select_blocks import select_blocks
 from ._api.select_tokens import select_tokens
 from ._api.token_indexer_loss import token_indexer_loss
 from ._api.token_sparse_attention import token_sparse_attention
+from ._api.view import View
 from ._base.config import Config
 from ._cuda.runtime.installed import EXPORT_SAFETY_CHECKS
 from ._primitives.primitive import FallbackWarning
@@ -24,6 +25,7 @@ __all__ = [
     "Packing",
     "Quantized",
     "ShardingWarning",
+    "View",
     "block_sparse_attention",
     "combine",
     "indexer_loss",
@@ -35,7 +37,7 @@ __all__ = [
 ]
 
 # A pickle names its class's module. New ones name this one, and those of version 0.1 lead here.
-for _class in (Config, FallbackWarning, Packing, Quantized, ShardingWarning):
+for _class in (Config, FallbackWarning, Packing, Quantized, ShardingWarning, View):
     _class.__module__ = __name__
 for _old in (
     *("attention", "combine", "indexer_loss", "select", "token_attention"),

@@ -11,5 +11,8 @@ def register_kernel(
     shared_bytes: int,
     ctas_per_sm: int,
     parameter_bytes: list[int],
+    cuda: int,
+    release: int,
+    starts_early: bool,
     /,
 ) -> None: ...

@@ -16,10 +16,13 @@ from .._base.promotion import default_promotion
 from .._primitives.block_sparse import ATTENTION_FOR_LSE
 from .._primitives.indexer import INDEX_LOSS
 from .._primitives.operation import named_for_checkpoints
+from ..reference.block_sparse import dense_blocks
 from .packing import Packing
+from .pools import copied
 from .ranges import Ranges, dense_ranges, log_add
 from .scale import check_scale, split_scale
-from .sequences import Layout, check_layout, key_ranges
+from .sequences import Layout, Window, check_layout, check_window, key_ranges
+from .view import View
 
 DENSE_RANGE = 64  # blocks that the dense loss takes at a time
 
@@ -27,9 +30,9 @@ DENSE_RANGE = 64  # blocks that the dense loss takes at a time
 @hiding_inner_infs
 def indexer_loss(
     query: ArrayLike,
-    key: ArrayLike,
+    key: ArrayLike | View,
     index_query: ArrayLike,
-    index_key: ArrayLike,
+    index_key: ArrayLike | View,
     block_indices: ArrayLike | None,
     *,
     block_size: int = 128,
@@ -37,6 +40,7 @@ def indexer_loss(
     index_scale: ArrayLike | None = None,
     temperature: ArrayLike = 1.0,
     is_causal: bool = False,
+    local_window_size: int | tuple[int, int] | None = None,
     query_seq_lengths: ArrayLike | None = None,
     key_value_seq_lengths: ArrayLike | None = None,
     query_positions: ArrayLike | None = None,
@@ -64,13 +68,13 @@ def indexer_loss(
         float32 [B, T, K].
     """
     query, index_query = checks.queries("query", query), checks.floats("index_query", index_query)
-    key = checks.like("key", key, "query", query)
+    key = checks.like("key", copied(key), "query", query)
     checks.shape("key", key, "B S K H", (*query.shape[:-3], None, None, query.shape[-1]))
     checks.heads("key", key, query)
     slots = (*query.shape[:-2], key.shape[-2])
     checks.shape("index_query", index_query, "B T K Hi", (*slots, None))
     index_query = checks.queries("index_query", index_query, "K")
-    index_key = checks.like("index_key", index_key, "index_query", index_query)
+    index_key = checks.like("index_key", copied(index_key), "index_query", index_query)
     checks.shape("index_key", index_key, "B S K Hi", (*key.shape[:-2], 1, index_query.shape[-1]))
     indices = lse = None
     if block_indices is not None:
@@ -86,12 +90,13 @@ def indexer_loss(
             raise ValueError(f"residual needs a temperature of 1, got {found}")
         lse = checks.floats("residual", residual).astype(jnp.float32)
         checks.shape("residual", lse, "B T N", query.shape[:-1])
-    is_causal = checks.static_bool("is_causal", is_causal)
+    is_causal, window = checks.static_bool("is_causal", is_causal), check_window(local_window_size)
     given: Any = (query_seq_lengths, key_value_seq_lengths, query_positions, packing, None)
     return _loss(
         (query, key, index_query, index_key, indices, lse),
         (traced_scale, traced_index, traced_temperature),
-        check_layout(Layout(*given), query, key, is_causal),
+        check_layout(Layout(*given), query, key, is_causal or window is not None),
+        window=window,
         block_size=checks.static_int("block_size", block_size, minimum=1),
         scale=scale / temperature,
         index_scale=index_scale / temperature,
@@ -103,7 +108,15 @@ def indexer_loss(
 
 @functools.partial(
     jax.jit,
-    static_argnames=("block_size", "scale", "index_scale", "is_causal", "implementation", "config"),
+    static_argnames=(
+        "block_size",
+        "scale",
+        "index_scale",
+        "is_causal",
+        "window",
+        "implementation",
+        "config",
+    ),
 )
 @default_promotion()
 def _loss(
@@ -114,6 +127,7 @@ def _loss(
     scale: float,
     index_scale: float,
     is_causal: bool,
+    window: Window | None,
     **options: Any,
 ) -> jax.Array:
     batched = operands[0].ndim == 4
@@ -125,13 +139,17 @@ def _loss(
     query, scale_factor = split_scale(query, scales[0])
     index_query, index_factor = split_scale(index_query, scales[1])
     query, key, teacher_lse = lax.stop_gradient((query, key, teacher_lse))
-    sequences, _ = key_ranges(layout, query.shape, key.shape, is_causal)
+    sequences, _ = key_ranges(layout, query.shape, key.shape, is_causal, window)
+    most_keys = window and window.keys(is_causal)
     dtype = index_query.dtype
     if lists is not None:
         ranges = Ranges(jnp.broadcast_to(lists, (*index_query.shape[:3], lists.shape[3])))
     else:
-        blocks = (key.shape[1] + options["block_size"] - 1) // options["block_size"]
+        blocks = dense_blocks(key.shape[1], most_keys, options["block_size"])
         ranges = dense_ranges(index_query[..., :1], blocks, DENSE_RANGE)
+        if (hidden := sequences.get("hidden")) is not None:
+            first = hidden[..., None, None] // min(options["block_size"], checks.INT32_MAX)
+            ranges = ranges._replace(lists=ranges.lists + first)
         wide = jnp.promote_types(dtype, jnp.float32)  # the ranges' gradients add up in this
         index_query, index_key = index_query.astype(wide), index_key.astype(wide)
     options["function"] = "indexer_loss"
@@ -140,7 +158,7 @@ def _loss(
         def lse(lists: jax.Array) -> jax.Array:
             arrays = dict(query=q, key=k, value=k, block_indices=lists, scale_factor=factor)
             arrays |= sequences
-            return ATTENTION_FOR_LSE(arrays, scale=scale, sequences=1, **options)[1]
+            return ATTENTION_FOR_LSE(arrays, scale=scale, sequences=1, window=None, **options)[1]
 
         # A checkpoint cannot see the names inside a call that is not differentiated.
         merged = {"lse": ranges.reduce(lse, log_add)}

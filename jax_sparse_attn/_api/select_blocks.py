@@ -11,11 +11,12 @@ from .._base.checks import Implementation
 from .._base.config import Config, config_or_default
 from .._base.promotion import default_promotion
 from .._primitives.indexer import SELECT_BLOCKS
-from .cache import Cache, cache_operands
+from .cache import Cache, Operands
 from .packing import Packing
 from .quantized import Quantized
 from .selection import check_counts, check_index_key
 from .sequences import Layout, SequenceOptions, check_layout, key_ranges
+from .view import View
 
 
 class _Options(SequenceOptions, total=False):
@@ -27,7 +28,7 @@ class _Options(SequenceOptions, total=False):
 @overload
 def select_blocks(
     index_query: ArrayLike,
-    index_key: ArrayLike | Quantized,
+    index_key: ArrayLike | Quantized | View,
     *,
     top_k: int,
     return_scores: Literal[False] = False,
@@ -38,7 +39,7 @@ def select_blocks(
 @overload
 def select_blocks(
     index_query: ArrayLike,
-    index_key: ArrayLike | Quantized,
+    index_key: ArrayLike | Quantized | View,
     *,
     top_k: int,
     return_scores: Literal[True],
@@ -49,7 +50,7 @@ def select_blocks(
 @overload
 def select_blocks(
     index_query: ArrayLike,
-    index_key: ArrayLike | Quantized,
+    index_key: ArrayLike | Quantized | View,
     *,
     top_k: int,
     return_scores: bool,
@@ -59,7 +60,7 @@ def select_blocks(
 
 def select_blocks(
     index_query: ArrayLike,
-    index_key: ArrayLike | Quantized,
+    index_key: ArrayLike | Quantized | View,
     *,
     top_k: int,
     block_size: int = 128,
@@ -126,7 +127,8 @@ def _select(
     batched, paged = query.ndim == 4, layout.page_table is not None
     query, key = jax.lax.stop_gradient((query if batched else query[None], key))
     ranges, sequences = key_ranges(layout, query.shape, key.shape, is_causal)
-    operands = {"query": query, **cache_operands("key", key, paged or not batched), **ranges}
-    results = SELECT_BLOCKS(operands, sequences=sequences if paged else 1, **options)
+    operands, sequences = Operands(ranges, query=query), sequences if paged else 1
+    operands.add_cache("key", key, paged or not batched)
+    results = SELECT_BLOCKS.on_views(operands.views, operands, sequences=sequences, **options)
     lists, *scores = (x if batched else x[0] for x in results)
     return (lists, *scores) if scores else lists

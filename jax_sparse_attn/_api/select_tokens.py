@@ -12,11 +12,12 @@ from .._base.checks import Implementation
 from .._base.config import Config, config_or_default
 from .._base.promotion import default_promotion
 from .._primitives.token_indexer import SELECT_TOKENS
-from .cache import Cache, cache_operands, check_format
+from .cache import Cache, Operands, check_format
 from .packing import Packing
 from .quantized import Quantized
 from .selection import check_counts, check_index_key
 from .sequences import Layout, SequenceOptions, check_layout, key_ranges
+from .view import View
 
 
 class _Options(SequenceOptions, total=False):
@@ -27,7 +28,7 @@ class _Options(SequenceOptions, total=False):
 @overload
 def select_tokens(
     index_query: ArrayLike | Quantized,
-    index_key: ArrayLike | Quantized,
+    index_key: ArrayLike | Quantized | View,
     index_weights: ArrayLike,
     *,
     top_k: int,
@@ -39,7 +40,7 @@ def select_tokens(
 @overload
 def select_tokens(
     index_query: ArrayLike | Quantized,
-    index_key: ArrayLike | Quantized,
+    index_key: ArrayLike | Quantized | View,
     index_weights: ArrayLike,
     *,
     top_k: int,
@@ -51,7 +52,7 @@ def select_tokens(
 @overload
 def select_tokens(
     index_query: ArrayLike | Quantized,
-    index_key: ArrayLike | Quantized,
+    index_key: ArrayLike | Quantized | View,
     index_weights: ArrayLike,
     *,
     top_k: int,
@@ -62,7 +63,7 @@ def select_tokens(
 
 def select_tokens(
     index_query: ArrayLike | Quantized,
-    index_key: ArrayLike | Quantized,
+    index_key: ArrayLike | Quantized | View,
     index_weights: ArrayLike,
     *,
     top_k: int,
@@ -130,9 +131,9 @@ def _select(
     batched, paged = query.ndim == 4, layout.page_table is not None
     query, key, weights = jax.lax.stop_gradient((query, key, weights if batched else weights[None]))
     ranges, sequences = key_ranges(layout, weights.shape, key.shape, is_causal)
-    operands = cache_operands("query", query, not batched) | ranges
-    operands |= cache_operands("key", key, paged or not batched)
-    operands["weights"] = weights.astype(jnp.float32)
-    results = SELECT_TOKENS(operands, sequences=sequences, **options)
+    operands = Operands(ranges, weights=weights.astype(jnp.float32))
+    operands.add_cache("query", query, not batched)
+    operands.add_cache("key", key, paged or not batched)
+    results = SELECT_TOKENS.on_views(operands.views, operands, sequences=sequences, **options)
     lists, *scores = (x if batched else x[0] for x in results)
     return (lists, *scores) if scores else lists

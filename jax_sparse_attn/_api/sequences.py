@@ -1,4 +1,4 @@
-"""Reduce lengths, positions, packing, pages and the causal mask to three integers a query."""
+"""Reduce lengths, positions, packing, pages and the causal mask to a few integers a query."""
 
 import math
 from collections.abc import Mapping
@@ -38,6 +38,16 @@ class Layout(NamedTuple):
     page_table: jax.Array | None  # [B * sequences, pages_per_sequence]
 
 
+class Window(NamedTuple):
+    """A query sees this many keys before its position, and after it."""
+
+    left: int
+    right: int
+
+    def keys(self, is_causal: bool) -> int:
+        return self.left + 1 + (0 if is_causal else self.right)
+
+
 def check_layout(
     given: Layout, query: Any, key: Any, is_causal: bool, keeps_local: bool = False
 ) -> Layout:
@@ -71,6 +81,16 @@ def check_layout(
     if (is_causal or keeps_local) and given.query_positions is None and given.page_table is None:
         warn_of_split_queries(query, key, layout.key_value_seq_lengths)
     return layout
+
+
+def check_window(given: Any) -> Window | None:
+    if given is None:
+        return None
+    sizes = tuple(given) if isinstance(given, tuple | list) else (given, given)
+    if len(sizes) != 2:
+        raise ValueError(f"local_window_size must be an int or (left, right), got {given!r}")
+    left, right = (checks.static_int("local_window_size", x, minimum=0) for x in sizes)
+    return Window(min(left, checks.INT32_MAX), min(right, checks.INT32_MAX))
 
 
 def check_table(
@@ -115,13 +135,17 @@ def _check_packing(given: Layout, batch: tuple[int, ...], queries: int) -> Packi
 
 
 def key_ranges(
-    layout: Layout, query_shape: tuple[int, ...], key_shape: tuple[int, ...], is_causal: bool
+    layout: Layout,
+    query_shape: tuple[int, ...],
+    key_shape: tuple[int, ...],
+    is_causal: bool,
+    window: Window | None = None,
 ) -> tuple[dict[str, jax.Array | None], int]:
     """Return the operands about sequences, and how many share a batch row, if known; otherwise 1.
 
     A query may see `visible` keys of its batch row from `key_start` on, and lies at `position`. All
     three are [B, T]. Whatever the caller's numbers were, that range lies inside the row. With
-    pages, a row's keys are those that its table names.
+    pages, a row's keys are those that its table names. A `window` hides the first `hidden` of them.
     """
     (batch, queries), table = query_shape[:2], layout.page_table
     table = None if table is None else _by_batch_row(table, batch, layout.packing)
@@ -148,6 +172,14 @@ def key_ranges(
     position = position if layout.query_positions is None else layout.query_positions
     visible = position.clip(-1, length - 1) + 1 if is_causal else length
     numbers = {"key_start": start, "visible": visible, "position": position}
+    if window is not None:
+        last = jnp.minimum(position, checks.INT32_MAX - 1 - window.right) + window.right
+        visible = jnp.minimum(visible, last + 1)
+        hidden = jnp.maximum(position, window.left) - window.left
+        numbers |= {"visible": visible, "hidden": hidden}
+        numbers |= {
+            name: jnp.where(hidden < visible, numbers[name], 0) for name in ("visible", "hidden")
+        }
     ranges = {name: jnp.broadcast_to(x, (batch, queries)) for name, x in numbers.items()}
     return {**ranges, "page_table": table}, sequences
 

@@ -18,9 +18,11 @@ from .._primitives.sharding import sum_over_own_axes
 from .._primitives.token_indexer import LISTED_SCORES, TOKEN_TEACHER
 from ..reference.softmax import compute_dtype
 from .packing import Packing
+from .pools import copied
 from .ranges import Ranges, dense_ranges, log_add
 from .scale import check_scale, split_scale
 from .sequences import Layout, check_layout, key_ranges, resolve_tokens
+from .view import View
 
 DENSE_RANGE = 2048  # keys that the dense loss takes at a time
 
@@ -28,9 +30,9 @@ DENSE_RANGE = 2048  # keys that the dense loss takes at a time
 @hiding_inner_infs
 def token_indexer_loss(
     query: ArrayLike,
-    key_value: ArrayLike,
+    key_value: ArrayLike | View,
     index_query: ArrayLike,
-    index_key: ArrayLike,
+    index_key: ArrayLike | View,
     index_weights: ArrayLike,
     token_indices: ArrayLike | None,
     *,
@@ -66,13 +68,13 @@ def token_indexer_loss(
         float32 [B, T, 1].
     """
     query = checks.queries("query", query)
-    key_value = checks.like("key_value", key_value, "query", query)
+    key_value = checks.like("key_value", copied(key_value), "query", query)
     *batch, queries, _, head_dim = query.shape
     checks.shape("key_value", key_value, "B S K H", (*batch, None, None, head_dim))
     checks.heads("key_value", key_value, query)
     index_query = checks.queries("index_query", index_query, "J")
     checks.shape("index_query", index_query, "B T J D", (*batch, queries, None, None))
-    index_key = checks.like("index_key", index_key, "index_query", index_query)
+    index_key = checks.like("index_key", copied(index_key), "index_query", index_query)
     index_dim = index_query.shape[-1]
     checks.shape("index_key", index_key, "B S K D", (*key_value.shape[:-2], 1, index_dim))
     weights = checks.index_weights(index_weights, index_query)

@@ -13,13 +13,14 @@ from .._base.checks import Implementation
 from .._base.config import Config, config_or_default
 from .._base.debugging import hiding_inner_infs
 from .._base.promotion import default_promotion
-from .._primitives.sharding import gathered
 from .._primitives.token_sparse import TOKEN_SPARSE_ATTENTION
-from .cache import Cache, cache_operands, check_cache
+from .cache import Cache, Operands, check_cache
 from .packing import Packing
+from .pools import with_gradients_of_copies
 from .quantized import Quantized
 from .scale import check_scale, split_scale
 from .sequences import Layout, SequenceOptions, check_layout, check_table, key_ranges
+from .view import View
 
 
 class _Options(SequenceOptions, total=False):
@@ -27,8 +28,8 @@ class _Options(SequenceOptions, total=False):
     scale: ArrayLike | None
     top_k_lengths: ArrayLike | None
     sinks: ArrayLike | None
-    value: ArrayLike | Quantized | None
-    extra_key_value: ArrayLike | Quantized | None
+    value: ArrayLike | Quantized | View | None
+    extra_key_value: ArrayLike | Quantized | View | None
     extra_token_indices: ArrayLike | None
     extra_page_table: ArrayLike | None
 
@@ -36,7 +37,7 @@ class _Options(SequenceOptions, total=False):
 @overload
 def token_sparse_attention(
     query: ArrayLike,
-    key_value: ArrayLike | Quantized,
+    key_value: ArrayLike | Quantized | View,
     token_indices: ArrayLike,
     *,
     return_residual: Literal[False] = False,
@@ -48,7 +49,7 @@ def token_sparse_attention(
 @overload
 def token_sparse_attention(
     query: ArrayLike,
-    key_value: ArrayLike | Quantized,
+    key_value: ArrayLike | Quantized | View,
     token_indices: ArrayLike,
     *,
     return_residual: Literal[True],
@@ -60,7 +61,7 @@ def token_sparse_attention(
 @overload
 def token_sparse_attention(
     query: ArrayLike,
-    key_value: ArrayLike | Quantized,
+    key_value: ArrayLike | Quantized | View,
     token_indices: ArrayLike,
     *,
     return_residual: Literal[False] = False,
@@ -72,7 +73,7 @@ def token_sparse_attention(
 @overload
 def token_sparse_attention(
     query: ArrayLike,
-    key_value: ArrayLike | Quantized,
+    key_value: ArrayLike | Quantized | View,
     token_indices: ArrayLike,
     *,
     return_residual: Literal[True],
@@ -84,7 +85,7 @@ def token_sparse_attention(
 @overload
 def token_sparse_attention(
     query: ArrayLike,
-    key_value: ArrayLike | Quantized,
+    key_value: ArrayLike | Quantized | View,
     token_indices: ArrayLike,
     *,
     return_residual: bool = False,
@@ -96,7 +97,7 @@ def token_sparse_attention(
 @hiding_inner_infs
 def token_sparse_attention(
     query: ArrayLike,
-    key_value: ArrayLike | Quantized,
+    key_value: ArrayLike | Quantized | View,
     token_indices: ArrayLike,
     *,
     value_dim: int = 512,
@@ -108,8 +109,8 @@ def token_sparse_attention(
     query_positions: ArrayLike | None = None,
     packing: Packing | None = None,
     page_table: ArrayLike | None = None,
-    value: ArrayLike | Quantized | None = None,
-    extra_key_value: ArrayLike | Quantized | None = None,
+    value: ArrayLike | Quantized | View | None = None,
+    extra_key_value: ArrayLike | Quantized | View | None = None,
     extra_token_indices: ArrayLike | None = None,
     extra_page_table: ArrayLike | None = None,
     sinks: ArrayLike | None = None,
@@ -204,20 +205,13 @@ class _Listed(NamedTuple):
     def page_size(self) -> int:
         return 1 if self.table is None else self.cache.shape[1]
 
-    def operands(self, prefix: str, batch: int, batched: bool) -> dict[str, jax.Array | None]:
+    def add_to(self, operands: Operands, prefix: str, batch: int, batched: bool) -> None:
         """A pool's pages become the keys of one batch row."""
-        lists = jnp.broadcast_to(self.lists, (batch, *self.lists.shape[-3:]))
-        operands: dict[str, Any] = {f"{prefix}token_indices": lists}
+        lists, paged = self.lists, self.table is not None
+        operands[f"{prefix}token_indices"] = jnp.broadcast_to(lists, (batch, *lists.shape[-3:]))
         for name, cache in ((f"{prefix}key_value", self.cache), ("value", self.values)):
-            if cache is not None and self.table is not None:
-                cache = jax.tree.map(_as_rows, cache)
             if cache is not None:
-                operands |= cache_operands(name, cache, self.table is not None or not batched)
-        return operands
-
-
-def _as_rows(leaf: jax.Array) -> jax.Array:
-    return lax.collapse(gathered(leaf, 1), 0, 2) if leaf.ndim else leaf
+                operands.add_cache(name, cache, paged or not batched, joins_pages=paged)
 
 
 def _check_listed(prefix: str, cache: Any, lists: Any, table: Any, query: jax.Array) -> _Listed:
@@ -231,7 +225,12 @@ def _check_listed(prefix: str, cache: Any, lists: Any, table: Any, query: jax.Ar
     jax.jit, static_argnames=("value_dim", "scale", "is_causal", "implementation", "config")
 )
 @default_promotion()
-def _attend(
+def _attend(*operands: Any, **options: Any) -> list[jax.Array]:
+    return with_gradients_of_copies(lambda given: _reduce(*given, **options), operands)
+
+
+@default_promotion()
+def _reduce(
     operands: tuple[Any, ...],
     caches: tuple[_Listed, _Listed | None],
     layout: Layout,
@@ -243,18 +242,19 @@ def _attend(
     batched = query.ndim == 4
     query, scale_factor = split_scale(query if batched else query[None], traced_scale)
     rows = query.shape[:2]
-    arrays, sequences = key_ranges(layout, query.shape, main.cache.shape, is_causal)
-    arrays |= main.operands("", rows[0], batched) | dict(query=query, scale_factor=scale_factor)
+    ranges, sequences = key_ranges(layout, query.shape, main.cache.shape, is_causal)
+    arrays = Operands(ranges, query=query, scale_factor=scale_factor)
+    main.add_to(arrays, "", rows[0], batched)
     arrays["top_k_lengths"] = None if lengths is None else jnp.broadcast_to(lengths.clip(0), rows)
     arrays["sinks"] = None if sinks is None else sinks[None]
     if extra is not None:
-        arrays |= extra.operands("extra_", rows[0], batched)
+        extra.add_to(arrays, "extra_", rows[0], batched)
     if extra is not None and extra.table is not None:
         own = layout._replace(page_table=extra.table)
         ranges, _ = key_ranges(own, query.shape, extra.cache.shape, False)
         arrays |= {f"extra_{name}": ranges[name] for name in ("page_table", "key_start")}
     page_sizes = main.page_size, 1 if extra is None else extra.page_size
-    output, lse, largest = TOKEN_SPARSE_ATTENTION(
-        arrays, page_sizes=page_sizes, sequences=sequences, **options
+    output, lse, largest = TOKEN_SPARSE_ATTENTION.on_views(
+        arrays.views, arrays, page_sizes=page_sizes, sequences=sequences, **options
     )
     return [x if batched else x[0] for x in (output, lse, lax.stop_gradient(largest))]

@@ -18,6 +18,7 @@ class Config:
             float32, which saves one rounding and doubles their memory traffic.
         max_workspace_bytes: the most scratch memory that one call may take, at any length.
         deterministic_backward: make attention's gradients repeat bit for bit, which takes longer.
+        batch_invariant: make the bits of a row's forward results depend on that row alone.
         residual_name: name the results with `jax.ad_checkpoint.checkpoint_name`, so that a
             `jax.checkpoint` policy that saves this name does not run the forward kernels again.
         arch: the GPU to lower for, such as "sm_90". The default is the first local GPU.
@@ -28,6 +29,7 @@ class Config:
     partial_dtype: DTypeLike | None = None
     max_workspace_bytes: int = 2 << 30
     deterministic_backward: bool = False
+    batch_invariant: bool = False
     residual_name: str | None = None
     arch: str | None = None
     portable: bool = False
@@ -44,7 +46,7 @@ class Config:
             object.__setattr__(self, "partial_dtype", dtype)
         limit = checks.static_int("max_workspace_bytes", self.max_workspace_bytes, minimum=1)
         object.__setattr__(self, "max_workspace_bytes", limit)
-        for name in ("deterministic_backward", "portable"):
+        for name in ("deterministic_backward", "batch_invariant", "portable"):
             object.__setattr__(self, name, checks.static_bool(name, getattr(self, name)))
         if not isinstance(self.residual_name, str | None):
             raise TypeError(f"residual_name must be a string or None, got {self.residual_name!r}")

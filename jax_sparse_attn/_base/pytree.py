@@ -1,11 +1,15 @@
 """Register the public dataclasses with JAX."""
 
 import json
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 
 T = TypeVar("T", bound=type)
+
+
+def _hashable(value: Any) -> Any:
+    return tuple(map(_hashable, value)) if isinstance(value, list) else value
 
 
 def pytree(cls: T) -> T:
@@ -15,6 +19,6 @@ def pytree(cls: T) -> T:
         cls,
         serialized_name=f"jax_sparse_attn.{cls.__name__}",
         serialize_auxdata=lambda static: json.dumps(static).encode(),
-        deserialize_auxdata=lambda text: tuple(json.loads(text)),
+        deserialize_auxdata=lambda text: _hashable(json.loads(text)),
     )
     return cls

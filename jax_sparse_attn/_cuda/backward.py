@@ -18,7 +18,13 @@ from .runtime.workspace import scratch
 
 
 def gradients(
-    arrays: Arrays, config: Config, *, block_size: int, scale: float, sequences: int
+    arrays: Arrays,
+    config: Config,
+    *,
+    block_size: int,
+    scale: float,
+    sequences: int,
+    window: int | None,
 ) -> Arrays:
     target, query, cache = find_target(config), arrays["query"], Cache(arrays)
     if cache.paged or cache.format:
@@ -26,7 +32,7 @@ def gradients(
         raise Unsupported(
             f"the kernels give no gradients through a {kind} cache, only through flat 16-bit keys"
         )
-    problem, features = describe(arrays, cache, target, config, block_size, scale)
+    problem, features = describe(arrays, cache, target, config, block_size, scale, 1, window)
     attend = target.kernel("attend_backward", **features)
     key_shape = (problem.batch, *arrays["key"].shape[1:])  # shared keys have a gradient for each
     shapes = {"query": query.shape, "key": key_shape, "value": key_shape}
@@ -60,7 +66,7 @@ def gradients(
     for rows, plan in pairs.plan_chunks(program, target, schedule, schedule.deterministic):
         row_kernels.prepare(rows)
         params = AttendBackward(
-            cache=cache.flat_params(at, block_size),
+            cache=cache.flat_params(at, problem.block_size),
             plan=plan,
             query=at["query"],
             d_output=at["d_output"],

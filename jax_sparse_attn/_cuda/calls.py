@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from .runtime.target import Unsupported
 
@@ -48,6 +49,12 @@ def positive_scale(query: jax.Array, scale: float) -> tuple[jax.Array, float]:
 
 def present(arrays: Arrays, *names: str) -> Arrays:
     return {name: arrays[name] for name in names if name in arrays}
+
+
+def int32s(*values: Any) -> Any:
+    """Ints or int32 scalars as an operand. A constant costs no launch."""
+    known = all(isinstance(value, int) for value in values)
+    return (np if known else jnp).array(values, np.int32)
 
 
 def no_attention(shape: tuple[int, ...], dtype: Any) -> list[jax.Array]:

@@ -2,16 +2,29 @@
 
 from typing import Any
 
-from .._kernels.cache.params import PIECE, Cache
-from .._kernels.decode.params import MAX_SPLITS, WARPS, AttendDecode, MergeSplits
+from .._kernels.cache.params import PIECE, Pages
+from .._kernels.decode.params import MERGED, PARTIAL_BYTES, WARPS, AttendDecode, MergeSplits
 from .._kernels.params import reciprocal
+from .cache import Cache
+from .calls import check_budget
 from .problem import Problem
 from .runtime.program import Program
-from .runtime.target import Target
+from .runtime.target import Target, multiprocessors
 from .runtime.workspace import ALIGNMENT, ceil_div, even_share, lay_out
+from .splits import SplitPlan, Tiles, even_splits
 
-MAX_QUERIES = 8  # for each sequence, on average
-ENOUGH_CTAS = 264  # two for each SM of a large GPU
+RESIDENT = 2  # CTAs on an SM
+TURN = PIECE * WARPS  # keys
+WAVES = 4  # of long splits, so that the last of them ends soon after the others
+MOST_MERGING = 1 << 17  # threads
+
+
+def _plan(problem: Problem, tokens: int, wave: int, split_bytes: int, budget: int) -> SplitPlan:
+    """With too little workspace, no token is split."""
+    plan = SplitPlan(tokens, problem.top_k * problem.block_size, TURN, wave, WAVES, fewest=1)
+    tables = lay_out(**plan.table_bytes())["end"]
+    fits = tables + plan.records * split_bytes + 2 * ALIGNMENT <= budget
+    return plan if fits else plan._replace(most=1)
 
 
 def add_decode(
@@ -22,56 +35,75 @@ def add_decode(
     cache: Cache,
     scale_log2: float,
     budget: int,
+    routed_tokens: int = 0,
 ) -> None:
-    attend = target.kernel("attend_decode", **features | {"block_size": None})
-    slots = problem.batch * problem.queries * problem.kv_heads
-    work_items, rows = slots * ceil_div(problem.group, 16), slots * problem.group
-    turns = ceil_div(problem.top_k * problem.block_size, PIECE * WARPS)
-    affordable = (budget - 2 * ALIGNMENT) // (4 * rows * (problem.head_dim + 1))
-    splits = max(1, min(ENOUGH_CTAS // work_items, MAX_SPLITS, turns, affordable))
-    splits = even_share(turns, splits)
-    if splits > 1:
-        parts = rows * splits
-        program.add_workspace(lay_out(partials=4 * parts * problem.head_dim, partial_lse=4 * parts))
-    at, ctas = program.places, work_items * splits
+    """If the call is routed, for the `routed_tokens` or fewer that the operand "decodes" marks."""
+    attend, at = target.kernel("attend_decode", **features | {"block_size": None}), program.places
+    tokens, heads = problem.batch * problem.queries, problem.kv_heads * problem.group
+    warp_tiles, places = ceil_div(problem.group, 16), routed_tokens or tokens
+    ctas, split_bytes = problem.kv_heads * warp_tiles, heads * (PARTIAL_BYTES + 4)
+    wave, tables = max(RESIDENT * multiprocessors() // ctas, 1), {}
+    is_ragged = problem.given is None and tokens < WAVES * wave and budget >= 1 << 20
+    if is_planned := bool(routed_tokens) or is_ragged:
+        plan = _plan(problem, places, wave, split_bytes, budget)
+        slots, is_split, tables = plan.records, plan.records > places, plan.table_bytes()
+    else:
+        turns = ceil_div(problem.top_k * problem.block_size, TURN)
+        affordable = (budget - 2 * ALIGNMENT) // (tokens * split_bytes)
+        each = max(1, min(wave // tokens, max(MERGED, turns // 8), turns, affordable))
+        splits = even_splits(even_share(turns, each))
+        slots, is_split = tokens * splits.each, splits.each > 1
+    if is_split:
+        tables |= {
+            "split_outputs": PARTIAL_BYTES * slots * heads,
+            "split_lse": 4 * slots * heads,
+        }
+    if tables:
+        check_budget(lay_out(**tables)["end"], budget)
+        program.add_workspace(lay_out(**tables))
+    if is_planned:
+        splits = plan.launch(program, target, Tiles(tokens, 1, tokens), at, at.get("decodes"))
+
+    cache_params, small_pages = cache.params(at), Pages()
+    if cache.has_small_pages:
+        cache_params, small_pages = cache_params._replace(pages=Pages()), cache_params.pages
     params = AttendDecode(
-        cache=cache,
+        cache=cache_params,
+        small_pages=small_pages,
+        splits=splits,
         query=at["query"],
-        block_indices=at["block_indices"],
+        lists=problem.lists(at),
         key_start=at["key_start"],
         visible=at["visible"],
         sinks=at.get("sinks"),
         output=at["output"],
         lse=at["lse"],
-        partials=at.get("partials"),
-        partial_lse=at.get("partial_lse"),
-        per_batch_row=reciprocal(ctas // problem.batch),
-        per_token=reciprocal(ctas // (problem.batch * problem.queries)),
-        per_list=reciprocal(ctas // slots),
-        per_warp_tile=reciprocal(splits),
+        partials=at.get("split_outputs"),
+        partial_lse=at.get("split_lse"),
+        per_batch_row=reciprocal(problem.queries),
+        per_split=reciprocal(ctas),
+        per_head=reciprocal(warp_tiles),
         kv_heads=problem.kv_heads,
         group=problem.group,
         top_k=problem.top_k,
         block_shift=problem.block_shift,
-        splits=splits,
-        has_sinks="sinks" in at,
         scale_log2=scale_log2,
         scale_factor=at.get("scale_factor"),
     )
-    program.launch(attend, ctas, params)
-    if splits > 1:
+    program.launch(attend, slots * ctas, params)
+    if is_split:
         merge = MergeSplits(
+            splits=splits,
             partials=params.partials,
             partial_lse=params.partial_lse,
             sinks=params.sinks,
             output=params.output,
             lse=params.lse,
-            rows=rows,
-            queries=problem.queries,
-            heads=problem.kv_heads * problem.group,
+            places=places,
+            per_place=reciprocal(heads),
+            per_batch_row=params.per_batch_row,
+            heads=heads,
             head_dim=problem.head_dim,
-            splits=splits,
-            has_sinks=params.has_sinks,
         )
         kernel = target.kernel("merge_splits", dtype=features["dtype"])
-        program.launch_threads(kernel, 32 * rows, merge)
+        program.launch_threads(kernel, min(32 * places * heads, MOST_MERGING), merge)

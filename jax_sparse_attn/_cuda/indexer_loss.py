@@ -100,7 +100,8 @@ class _Call:
 
 
 def loss(arrays: Arrays, config: Config, **options: Any) -> list[jax.Array]:
-    call, shape = _Call(arrays, config, **options), arrays["block_indices"].shape
+    call = _Call(arrays, config, **options)
+    shape = (*arrays["block_indices"].shape[:3], call.teacher.top_k)
     if call.teacher.is_empty:
         return [jnp.zeros(shape[:3], jnp.float32)]
     program = call.program(losses=jax.ShapeDtypeStruct(shape, jnp.float32))

@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from .._kernels.cache.params import Cache
 from .._kernels.prefill.params import ROUND_WORDS, AttendStrays, AttendTiles
-from .cache import PANEL
+from .cache import PANEL, Cache
 from .prefill_plan import plan_chunk
 from .prefill_schedule import make_schedule
 from .problem import Problem
 from .runtime.program import Place, Program, TensorMap
 from .runtime.target import Target
+from .splits import prefill_ranges
 
 
 def _query_map(problem: Problem, query: Place) -> TensorMap:
@@ -30,14 +30,19 @@ def add_prefill(
     cache: Cache,
     scale_log2: float,
     budget: int,
+    may_stray: bool,
 ) -> None:
     attend_strays = target.kernel("attend_strays", **features)
     attend_tiles = target.kernel("attend_tiles", **features)
-    schedule = make_schedule(problem, budget)
+    if problem.given is None:
+        problem, may_stray = problem._replace(top_k=1), False
+    schedule = make_schedule(problem, budget, may_stray)
     program.add_workspace(schedule.offsets())
-    at = program.places
+    at = program.places | prefill_ranges(program.places)
+    cache_params = cache.params(at, problem.block_size)
+    counters = at["tile_counter"] if schedule.has_strays else at["rounds"].plus(8 * ROUND_WORDS)
     strays = AttendStrays(
-        cache=cache,
+        cache=cache_params,
         query=at["query"],
         partials=at["partials"],
         partial_lse=at["partial_lse"],
@@ -53,24 +58,25 @@ def add_prefill(
     for first in range(0, schedule.l2_groups, schedule.chunk_l2_groups):
         l2_groups = min(schedule.chunk_l2_groups, schedule.l2_groups - first)
         first_tile = first * schedule.l2_group_tiles
-        plan_chunk(program, target, schedule, cache.pages, first_tile, l2_groups)
+        plan_chunk(program, target, schedule, cache, first_tile, l2_groups)
         for index in range(schedule.rounds(l2_groups)):
             this_round = at["rounds"].plus(4 * ROUND_WORDS * index)
             if schedule.has_strays:
                 ctas = l2_groups * schedule.l2_group_gathered_tiles
                 program.launch(attend_strays, ctas, strays._replace(this_round=this_round))
             tiles = AttendTiles(
-                cache=cache,
+                cache=cache_params,
                 query_map=_query_map(problem, at["query"]),
                 query=at["query"],
-                sinks=at["sinks"],
+                sinks=at.get("sinks"),
                 output=at["output"],
                 lse=at["lse"],
                 partials=at["partials"],
                 partial_lse=at["partial_lse"],
                 visible=at["visible"],
+                hidden=at.get("hidden"),
                 this_round=this_round,
-                tile_counter=at["tile_counter"].plus(4 * index),
+                tile_counter=counters.plus(4 * index),
                 spans=at["spans"],
                 steps=at["steps"],
                 stray_count=at["stray_count"],
@@ -82,6 +88,7 @@ def add_prefill(
                 consumer_tokens=problem.consumer_tokens,
                 first_tile=first_tile,
                 head_tiles=schedule.head_tiles,
+                is_dense=problem.given is None,
                 wide_partials=strays.wide_partials,
                 scale_log2=scale_log2,
                 scale_factor=strays.scale_factor,

@@ -1,11 +1,12 @@
 """Launch the planning of one query chunk of prefill: its steps, strays and rounds."""
 
-from .._kernels.cache.params import Pages
 from .._kernels.prefill.params import PlanBuckets, PlanRounds, PlanSlabs, PlanTiles
+from .cache import Cache
 from .prefill_schedule import ZEROED_TABLES, Schedule
 from .runtime.program import Program
 from .runtime.target import Target
 from .runtime.workspace import ceil_div
+from .splits import prefill_ranges
 
 
 def _quorums(schedule: Schedule) -> tuple[int, int]:
@@ -21,16 +22,16 @@ def plan_chunk(
     program: Program,
     target: Target,
     schedule: Schedule,
-    pages: Pages,
+    cache: Cache,
     first_tile: int,
     l2_groups: int,
 ) -> None:
-    problem, at, tiles = schedule.problem, program.places, l2_groups * schedule.l2_group_tiles
+    problem, tiles = schedule.problem, l2_groups * schedule.l2_group_tiles
+    at = program.places | prefill_ranges(program.places)
     consumer_quorum, tile_quorum = _quorums(schedule)
-    program.zero(at[ZEROED_TABLES[0]], list(schedule.offsets().values())[len(ZEROED_TABLES)])
     plan_tiles = PlanTiles(
-        pages=pages,
-        block_indices=at["block_indices"],
+        pages=cache.pages(at),
+        lists=problem.lists(at),
         key_start=at["key_start"],
         visible=at["visible"],
         spans=at["spans"],
@@ -39,8 +40,11 @@ def plan_chunk(
         strays=at["strays"],
         bucket_size=at["bucket_size"],
         bucket_key=at["bucket_key"],
+        only_round=None if schedule.has_strays else at["rounds"],
         queries=problem.queries,
-        keys=problem.keys,
+        row_stride=cache.row_stride,
+        buckets=schedule.buckets,
+        hashes=schedule.buckets < schedule.blocks,
         kv_heads=problem.kv_heads,
         top_k=problem.top_k,
         block_shift=problem.block_shift,
@@ -51,6 +55,9 @@ def plan_chunk(
         consumer_quorum=consumer_quorum,
         tile_quorum=tile_quorum,
     )
+    if not schedule.has_strays:
+        program.launch(target.kernel("plan_tiles"), tiles, plan_tiles)
+        return
     plan_buckets = PlanBuckets(
         bucket_size=at["bucket_size"],
         bucket_gathered_tile=at["bucket_gathered_tile"],
@@ -86,10 +93,12 @@ def plan_chunk(
         head_tiles=schedule.head_tiles,
         l2_group_tiles=schedule.l2_group_tiles,
     )
+    program.zero(at[ZEROED_TABLES[0]], list(schedule.offsets().values())[len(ZEROED_TABLES)])
     program.launch(target.kernel("plan_tiles"), tiles, plan_tiles)
-    if schedule.has_strays:
-        program.launch(target.kernel("plan_buckets"), l2_groups, plan_buckets)
+    kernel = target.kernel("plan_buckets")
+    ctas = l2_groups * ceil_div(schedule.buckets, kernel.manifest["threads"])
+    program.launch(kernel, ctas, plan_buckets)
     program.launch(target.kernel("plan_rounds"), 1, plan_rounds)
-    if schedule.has_strays:
-        entries = plan_slabs.tokens * problem.top_k
-        program.launch_threads(target.kernel("plan_slabs"), entries, plan_slabs)
+    program.launch_threads(
+        target.kernel("plan_slabs"), plan_slabs.tokens * problem.top_k, plan_slabs
+    )

@@ -13,7 +13,14 @@ from .runtime.workspace import ALIGNMENT, ceil_div, even_share, lay_out
 L2_GROUP_QUERY_BYTES = 16 << 20  # an L2 group's queries stay in L2 while partials stream through it
 MAX_TABLE_BYTES = 1 << 30  # this and the next keep every index into the tables within int32
 MAX_CHUNK_GATHERED_TILES = 1 << 23
-ZEROED_TABLES = ("tile_counter", "l2_group_gathered_tile", "bucket_size", "bucket_fill")  # first
+# They come first.
+ZEROED_TABLES = (
+    "tile_counter",
+    "l2_group_gathered_tile",
+    "bucket_size",
+    "bucket_fill",
+    "bucket_key",
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,16 +44,25 @@ class Schedule:
         return self.problem.batch * self.problem.kv_heads * self.head_tiles // self.l2_group_tiles
 
     @property
-    def buckets(self) -> int:
-        """In an L2 group: one for each whole block of a batch row."""
+    def blocks(self) -> int:
+        """The whole ones of a batch row, which alone can have strays."""
         return self.problem.keys // self.problem.block_size if self.has_strays else 0
+
+    @property
+    def l2_group_pairs(self) -> int:
+        tokens = min(self.l2_group_tiles * self.problem.tile_tokens, self.problem.queries)
+        return tokens * min(self.problem.top_k, self.blocks)
+
+    @property
+    def buckets(self) -> int:
+        """In an L2 group: one for each block, or else a hash table that stays half empty."""
+        return min(self.blocks, 2 * self.l2_group_pairs)
 
     @property
     def l2_group_gathered_tiles(self) -> int:
         """The most for an L2 group: every pair a stray, and a thin last one in every bucket."""
-        tokens = min(self.l2_group_tiles * self.problem.tile_tokens, self.problem.queries)
-        pairs = tokens * min(self.problem.top_k, self.buckets)
-        return min(pairs, pairs // self.problem.consumer_tokens + self.buckets)
+        pairs = self.l2_group_pairs
+        return min(pairs, pairs // self.problem.consumer_tokens + self.blocks)
 
     @property
     def round_gathered_tiles(self) -> int:
@@ -69,7 +85,7 @@ class Schedule:
             "bucket_fill": buckets,
             "bucket_key": buckets,
             "bucket_gathered_tile": buckets,
-            "rounds": (l2_groups + 1) * ROUND_WORDS,
+            "rounds": (l2_groups + 1) * ROUND_WORDS + 1,  # and the only round's counter
             "spans": tokens * SPAN_WORDS,
             "steps": tokens * problem.top_k * problem.tiling.step_words,
             "stray_count": tokens,
@@ -127,9 +143,9 @@ def _l2_group_tiles(problem: Problem) -> int:
     return ceil_div(query_bytes // token_bytes, problem.tile_tokens)
 
 
-def make_schedule(problem: Problem, budget: int) -> Schedule:
+def make_schedule(problem: Problem, budget: int, may_stray: bool = True) -> Schedule:
     # Where a list can name every block, a tile's steps cost no more than one full list.
-    sparse = problem.keys > problem.top_k * problem.block_size
+    sparse = may_stray and problem.keys > problem.top_k * problem.block_size
     if sparse and (schedule := _largest_fit(problem, True, _l2_group_tiles(problem), budget)):
         return schedule
     if schedule := _largest_fit(problem, False, problem.queries, budget):

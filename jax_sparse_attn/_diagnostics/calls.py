@@ -11,11 +11,13 @@ import numpy as np
 from .._api.block_sparse_attention import block_sparse_attention
 from .._api.combine import combine
 from .._api.indexer_loss import indexer_loss
+from .._api.packing import Packing
 from .._api.quantized import quantize
 from .._api.select_blocks import select_blocks
 from .._api.select_tokens import select_tokens
 from .._api.token_indexer_loss import token_indexer_loss
 from .._api.token_sparse_attention import token_sparse_attention
+from .._api.view import View
 
 BLOCK, HEAD_DIM, LATENT_DIM = 128, 128, 576
 
@@ -42,13 +44,20 @@ def _attend_in_parts(block_indices: jax.Array, **arguments: Any) -> jax.Array:
 
 
 def _attend_to_pages(key: Any, value: Any, page_table: jax.Array, **arguments: Any) -> jax.Array:
-    """The pools are views of the flat arrays."""
+    """The pools are the flat arrays, reshaped."""
 
     def pages(x: jax.Array) -> jax.Array:
         return x.reshape(page_table.shape[1], -1, *x.shape[2:]) if x.ndim else x
 
     key, value = jax.tree.map(pages, (key, value))
     return _attend(key=key, value=value, page_table=page_table, **arguments)
+
+
+def _mixed_step(pool: jax.Array, index_query: jax.Array, query: jax.Array, **options: Any) -> Any:
+    """The pool is head-major: the index keys, the keys and the values."""
+    heads, kv_heads = View(pool).swapaxes(1, 2), index_query.shape[2]
+    lists = select_blocks(index_query, heads[:, :, :1], top_k=4, is_causal=True, **options)
+    return _attend(query, heads[:, :, 1 : 1 + kv_heads], heads[:, :, -kv_heads:], lists, **options)
 
 
 class Job:
@@ -116,6 +125,27 @@ class Job:
     def backward(self, deterministic: bool = False) -> Call:
         floats = ("query", "key", "value")
         return self.attention()._replace(floats=floats, deterministic=deterministic)
+
+    def dense_window(self) -> Call:
+        call = self.backward()
+        del call.per_query["block_indices"]
+        window = (self.tokens // 8, 0)
+        return call._replace(
+            function=functools.partial(_attend, block_indices=None, local_window_size=window)
+        )
+
+    def mixed_batch(self) -> Call:
+        """Three sequences decode, and one takes a chunk."""
+        queries, (index_query, index_key) = self.tokens // 4, self._index_arrays()
+        pool = jnp.concatenate([index_key, self.key, self.value], 2)
+        pool = pool.reshape(-1, 64, *pool.shape[2:]).swapaxes(1, 2)
+        keys = np.cumsum([0, 70, self.tokens, self.tokens // 2, self.tokens - 1])
+        packing = Packing.from_offsets(np.array([0, 1, 2, 5, queries]), keys, num_queries=queries)
+        per_query: dict[str, Any] = dict(query=self.query, index_query=index_query)
+        per_query = {name: x[:, :queries] for name, x in per_query.items()}
+        per_query["packing"] = jax.tree.map(lambda x: x[None], packing)
+        table = self._rng.permuted(np.tile(np.arange(len(pool), dtype=np.int32), (4, 1)), axis=1)
+        return Call(_mixed_step, per_query, {"pool": pool, "page_table": table})
 
     def selection(self) -> Call:
         select = functools.partial(select_blocks, top_k=self.top_k, is_causal=True)
@@ -199,6 +229,8 @@ CALLS: dict[str, Callable[[Job], Call]] = {
     "paged-decode": lambda job: job.attention(None, 128, decode_batch=64),
     "fp8-decode": lambda job: job.attention("fp8", decode_batch=1),
     "paged-nvfp4-decode": lambda job: job.attention("nvfp4", 64, decode_batch=64),
+    "dense-window-backward": Job.dense_window,
+    "mixed-batch": Job.mixed_batch,
     "selection": Job.selection,
     "indexer-loss": Job.loss,
     "token-attention": Job.token_attention,

@@ -34,7 +34,7 @@ def _reference(call: Call, sample: np.ndarray) -> Any:
 
     @functools.partial(jax.jit, compiler_options={"xla_gpu_autotune_level": 0})
     def run(per_query: dict[str, Any], shared: dict[str, Any]) -> Any:
-        arrays = {name: x[:, sample] for name, x in per_query.items()} | shared
+        arrays = jax.tree.map(lambda x: x[:, sample], per_query) | shared
         arrays = jax.tree.map(lambda x: x.astype("f4") if x.dtype == jnp.bfloat16 else x, arrays)
         return _results(call, arrays, jnp.ones((1, len(sample))), implementation="reference")
 
@@ -66,7 +66,7 @@ def check(name: str, call: Call, target: Target | None) -> bool:
     call = call._replace(
         per_query=jax.device_put(call.per_query), shared=jax.device_put(call.shared)
     )
-    arrays, queries = call.per_query | call.shared, next(iter(call.per_query.values())).shape[1]
+    arrays, queries = call.per_query | call.shared, jax.tree.leaves(call.per_query)[0].shape[1]
     ours, sample = jax.jit(functools.partial(_results, call, **options)), sampled_tokens(queries)
     sampled = np.isin(np.arange(queries), sample)[None].astype(np.float32)
     error = _error(call, ours(arrays, sampled), sample)

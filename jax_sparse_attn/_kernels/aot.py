@@ -2,6 +2,11 @@
 
 A kernel's module defines `Kernel(variant)`, with `threads`, `shared_bytes`, `ctas_per_sm`
 (0 unless the grid is persistent) and a `run(parameters)` method that holds the device code.
+It may set:
+
+    resident       the CTAs of an SM, which limits the registers of a grid that is not persistent
+    starts_early   its launch overlaps the one before, whose results it must not `ptx.load`
+    waits_itself   for that one, with `cta.await_earlier_grid` in all threads; else it waits first
 """
 
 import dataclasses
@@ -20,9 +25,9 @@ from cutlass import Constexpr, Float32, Int32, Int64, cute
 from cutlass._mlir import ir
 from cutlass.experimental.cuda import tensor_map
 
-from .hardware import ptx
+from .hardware import cta, ptx
 from .params import PARAMETER_BYTES, unflatten
-from .variant import Variant
+from .variant import Variant, capability
 
 _SCALARS = {"int": Int32, "long": Int64, "float": Float32, "address": Int64, "table": Int64}
 
@@ -59,10 +64,16 @@ def _device_value(kind: str, value: Any) -> Any:
     return ptx.table(value) if kind == "table" else value
 
 
+def _has(kernel: Any, flag: str) -> bool:
+    return getattr(kernel, flag, False)
+
+
 @cute.kernel
 def _entry(kernel: Constexpr, variant: Constexpr, values: tuple) -> None:
     device_values = map(_device_value, variant.parameters.values(), values)
     named = dict(zip(variant.parameters, device_values, strict=True))
+    if cutlass.const_expr(_has(kernel, "starts_early") and not _has(kernel, "waits_itself")):
+        cta.await_earlier_grid(variant.arch)
     kernel.run(unflatten(variant.signature, named))
 
 
@@ -77,7 +88,7 @@ def _stub(kernel: Constexpr, variant: Constexpr, scalars: tuple, ctas: Int32) ->
     _entry(kernel, variant, values).launch(
         grid=(ctas, 1, 1),
         block=(kernel.threads, 1, 1),
-        min_blocks_per_mp=max(kernel.ctas_per_sm, 1),
+        min_blocks_per_mp=getattr(kernel, "resident", max(kernel.ctas_per_sm, 1)),
     )
 
 
@@ -120,5 +131,6 @@ def compile_variant(variant: Variant) -> Compiled:
         "threads": kernel.threads,
         "shared_bytes": kernel.shared_bytes,
         "ctas_per_sm": kernel.ctas_per_sm,
+        "starts_early": _has(kernel, "starts_early") and capability(variant.arch) >= 90,
     }
     return Compiled(cubin, text, manifest | resources)

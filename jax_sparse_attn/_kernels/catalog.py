@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from .backward import params as backward
+from .choose import params as choose
 from .combine import params as combine
 from .decode import params as decode
 from .gradients import params as gradients
@@ -13,6 +14,7 @@ from .indexer_loss import params as indexer_loss
 from .prefill import params as prefill
 from .select import params as select
 from .select_tokens import params as select_tokens
+from .splits import params as splits
 from .token_loss import params as token_loss
 from .token_sparse import params as token_sparse
 from .variant import FAMILIES, PORTABLE, SM90, SM100, Family, Variant, runs_on
@@ -48,6 +50,7 @@ _FAMILY_KERNELS: dict[str, tuple[type, list[dict[str, Any]], Sequence[Family]]] 
     "backward.attend_backward": (backward.AttendBackward, _BLOCKS, FAMILIES),
     "decode.attend_decode": (decode.AttendDecode, _DECODE, (PORTABLE,)),
     "select.score_blocks": (select.ScoreBlocks, _SELECT, FAMILIES),
+    "select.score_decode": (select.ScoreDecode, _SELECT, (PORTABLE,)),
     "indexer_loss.index_loss": (indexer_loss.IndexLoss, _LOSS, FAMILIES),
     "select_tokens.score_tokens": (select_tokens.ScoreTokens, _SELECT + _NARROW_SELECT, FAMILIES),
     "token_loss.score_entries": (token_loss.Entries, _features(head_dim=_SIZES), (PORTABLE,)),
@@ -86,8 +89,9 @@ _SHARED_KERNELS: dict[str, tuple[type, list[dict[str, Any]]]] = {
     "gradients.prepare_rows": (gradients.PrepareRows, _features()),
     "gradients.round_gradients": (gradients.RoundGradients, _ANY_FLOAT),
     "select.choose_blocks": (select.ChooseBlocks, _NONE),
-    "select_tokens.choose_tokens": (select_tokens.ChooseTokens, _NONE),
-    "select_tokens.choose_in_parts": (select_tokens.ChooseTokens, _NONE),
+    "choose.choose_best": (choose.Choose, _NONE),
+    "choose.choose_in_parts": (choose.Choose, _NONE),
+    "splits.plan_splits": (splits.PlanSplits, _NONE),
     "token_sparse.merge_pieces": (token_sparse.MergePieces, _features()),
     "token_sparse.sort_lists": (token_sparse.SortLists, _NONE),
     "token_sparse.add_entries": (token_sparse.AddEntries, _NONE),

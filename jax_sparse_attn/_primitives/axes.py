@@ -80,6 +80,8 @@ class Folding:
         return mapped_shape({name: self._batch_first(name) for name in names}, self._mapped + 1)
 
     def _fold(self, name: str, examples: tuple[int, ...]) -> jax.Array:
+        if not self._mapped and self._shape([name]) == examples:
+            return self._arrays[name]
         array = self._batch_first(name)
         rest = array.shape[len(examples) :]
         array = jnp.broadcast_to(array, examples + rest).reshape(math.prod(examples), *rest)

@@ -24,7 +24,7 @@ def _declare(cache_axes: str, spread: bool = False) -> Operation:
             **dict.fromkeys(("key_scale", "value_scale", "scale_factor"), ""),
             "page_table": "b",
             "block_indices": "bth",
-            **dict.fromkeys(("key_start", "visible"), "bt"),
+            **dict.fromkeys(("key_start", "visible", "hidden"), "bt"),
             "sinks": "bh",
         },
         results=("output", "lse"),

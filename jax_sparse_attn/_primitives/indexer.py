@@ -44,7 +44,7 @@ INDEX_LOSS = Operation(
         "index_key": "b",
         "key": "b.h",
         "block_indices": "bth",
-        **dict.fromkeys(("key_start", "visible"), "bt"),
+        **dict.fromkeys(("key_start", "visible", "hidden"), "bt"),
         **dict.fromkeys(("scale_factor", "index_scale_factor"), ""),
     },
     results=("loss",),

@@ -11,6 +11,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from .._base.checks import Implementation
 from .._base.config import Config
+from ..reference.views import PARTS, Views, copy_out
 from .axes import Arrays, Axes, mapped_shape
 from .primitive import Call, Primitive, one_example
 from .refusals import reverse_mode_only
@@ -25,7 +26,7 @@ class Operation:
     Args:
         name: the forward primitive's.
         operands: each one's axes, as in axes.py. The first decides how a mesh is split.
-        results: their names. The axes of each begin with "bth". A call may leave the last ones out.
+        results: their names. A call may leave the last ones out.
         result_shapes: (operands' shapes, **options) -> the results', in order.
         reference: (**operands, **options) -> the results, in order.
         kernels: (operands, config, **options) -> the results, in order; or raises Unsupported.
@@ -34,6 +35,7 @@ class Operation:
         backward_kernels: like `kernels`. It also gets each result, and its cotangent under a name
             that starts with "d_", and returns the gradients by name. Without it, jnp gives them.
         spread: whether devices that would repeat the work share it, and then gather the results.
+        result_axes: those that each result begins with.
     """
 
     def __init__(
@@ -49,10 +51,12 @@ class Operation:
         differentiable: Collection[str] = (),
         backward_kernels: Callable[..., Arrays] | None = None,
         spread: bool = False,
+        result_axes: str = "bth",
     ) -> None:
         self._operands, self._results, self._differentiable = operands, results, differentiable
         self._result_shapes, self._reference = result_shapes, reference
-        axes = {**operands, **{prefix + n: "bth" for n in results for prefix in ("", "d_")}}
+        self._kernels, self._viewing = kernels, functools.cache(self._with_pools)
+        axes = {**operands, **{prefix + n: result_axes for n in results for prefix in ("", "d_")}}
         self._forward = Primitive(
             name,
             axes,
@@ -103,6 +107,41 @@ class Operation:
         else:
             results = self._bind(given, call)
         return [results[name] for name in self._results if name in results]
+
+    def on_views(
+        self, views: Views, operands: Mapping[str, Any], **options: Any
+    ) -> list[jax.Array]:
+        """A call where the operands that `views` name are pools. With any, it has no gradients."""
+        if not views:
+            return self(operands, **options)
+        pools = {}
+        for view in views:
+            heads = "h" if "h" in self._operands[view.name] else "."
+            letters = {view.kept[0].axis: "b", view.kept[-1].axis: heads}
+            pools[view.name] = "".join(letters.get(i, ".") for i in range(max(letters) + 1))
+        by_heads = all(x.kept[-1].size is None for x in views if "h" in self._operands[x.name])
+        return self._viewing(tuple(pools.items()), by_heads)(operands, views=views, **options)
+
+    def _with_pools(self, pools: tuple[tuple[str, str], ...], by_heads: bool) -> "Operation":
+        """A mesh cannot split heads that are an odd part of their pool's axis."""
+        axes = dict(self._operands) | {name + part: x for name, x in pools for part in PARTS}
+        axes |= {f"{name}_index": "" for name, _ in pools}
+
+        def reference(*, views: Views, **given: Any) -> Sequence[jax.Array]:
+            arrays = {name: given.pop(name) for name in axes if name in given}
+            return self._reference(**copy_out(arrays, views), **given)
+
+        return Operation(
+            self._forward.name,
+            operands={name: x if by_heads else x.replace("h", ".") for name, x in axes.items()},
+            results=self._results,
+            result_shapes=self._result_shapes,
+            reference=reference,
+            kernels=self._kernels,
+            keys=self._forward.keys,
+            spread=self._forward.spread,
+            result_axes="bth" if by_heads else "bt",
+        )
 
     def _named(self, results: Sequence[Any]) -> dict[str, Any]:
         return dict(zip(self._results[: len(results)], results, strict=True))

@@ -23,7 +23,7 @@ from .sharding import Split
 
 
 class FallbackWarning(UserWarning):
-    """A call on a GPU runs the jnp reference, because no kernel serves it."""
+    """A call on a GPU runs the jnp reference, because no kernel serves it; or copies a `View`."""
 
 
 class Call(NamedTuple):

@@ -25,6 +25,7 @@ def index_loss(
     block_indices: jax.Array,
     key_start: jax.Array,
     visible: jax.Array,
+    hidden: jax.Array | None = None,
     scale_factor: jax.Array | float = 1.0,
     index_scale_factor: jax.Array | float = 1.0,
     *,
@@ -41,8 +42,8 @@ def index_loss(
     keys = key.astype(dtype), index_key.astype(dtype)
 
     def token_loss(row: jax.Array, *token: jax.Array) -> jax.Array:
-        q, index_q, teacher, student, blocks, start, count = token
-        positions, mask = attended_keys(blocks, count, size)
+        q, index_q, teacher, student, blocks, start, count, first = token
+        positions, mask = attended_keys(blocks, count, size, first)
         places = jnp.where(mask, start + positions, 0)
         live = mask.any(-1)[:, None, None]
 
@@ -61,5 +62,6 @@ def index_loss(
         return jnp.where(mask, terms, 0).sum(-1).astype(jnp.float32)
 
     tokens = query, index_query, teacher_lse, student_lse, block_indices, key_start, visible
+    first = jnp.zeros_like(visible) if hidden is None else hidden
     widest = max(kv_heads * (key.shape[-1] + index_key.shape[-1]), query.shape[2])
-    return (map_tokens(token_loss, *tokens, elements=top_k * size * widest),)
+    return (map_tokens(token_loss, *tokens, first, elements=top_k * size * widest),)

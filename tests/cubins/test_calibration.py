@@ -41,6 +41,7 @@ def wrong_elements(case, schedule, model=MODEL):
     (ptx, shared_bytes), rng = compile_product(case), np.random.default_rng(0)
     a, b = (rng.integers(-8, 9, shape) for shape in ((case.M, case.K), (case.K, case.N)))
     manifest = dict(symbol="product", threads=128, shared_bytes=shared_bytes, ctas_per_sm=0)
+    manifest["starts_early"] = False
     kernel = Kernel(Variant("product", SIGNATURE, "", "sm_100f"), manifest, None)
     dtype = jnp.float8_e4m3fn if case.narrow else jnp.bfloat16
     operands = {"a": jnp.asarray(a, dtype), "b": jnp.asarray(b, dtype)}

@@ -68,7 +68,9 @@ def test_attention_uses_its_tensor_cores(variant):
 
 
 @pytest.mark.parametrize(
-    "variant", matching("sm_90a/(?!plan_rounds|attend_backward|index_loss)"), ids=lambda v: v.name
+    "variant",
+    matching("sm_90a/(?!plan_rounds|plan_splits|attend_backward|index_loss)"),
+    ids=lambda v: v.name,
 )
 def test_the_grid_is_not_compiled_in(variant):
     """A kernel that never asks which block it is has had its grid folded away."""

@@ -178,5 +178,5 @@ def test_the_code_that_only_sm_80_runs():
             assert_right(*run_on_cache(backend, case, format=format))
         token_oracle.check_tokens(backend, token_oracle.make_token_case(heads=20, top_k=300))
         for format in ("fp8_rows", "fp8_latent", "mxfp8", "nvfp4"):
-            case = make_cache_case(Kept(format, 16, 300), heads=20)
+            case = make_cache_case(Kept(format, 16, 300), layout="causal", heads=20)
             token_oracle.assert_right_tokens(case, case.attend(*case.floats, **backend.options()))

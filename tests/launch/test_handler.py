@@ -10,6 +10,7 @@ from support import handler
 
 # Fill 16 bytes; then launch 50 blocks with a pointer, the number 7 and a tensor map of 192 bytes.
 FILL, LAUNCH = [0, 0, 240, 16, 0], [1, 0, 50, 3, 0, 8, 2, 7, 4, 0, 64, 2, 32, 2, 64, 8, 128]
+DRAIN = 5
 
 
 @pytest.fixture(scope="module")
@@ -35,6 +36,22 @@ def test_a_lock_held_while_loading_is_found(tmp_path):
     run = handler.build(tmp_path, ("kernels.cc", *held))
     with pytest.raises(subprocess.TimeoutExpired):
         run(arguments=["threads"], timeout=3)
+
+
+@pytest.mark.parametrize(
+    ("name", "version", "early"),
+    [
+        ("early", 12030, [False, True, False, False]),
+        ("early", 12020, [False] * 4),
+        ("known", 12030, [False] * 4),
+    ],
+)
+def test_only_a_kernel_that_waits_overlaps_and_only_with_a_launch(run, name, version, early):
+    lines = run(
+        (0, name, 256, *LAUNCH, *LAUNCH, *FILL, *LAUNCH, DRAIN, *LAUNCH), DRIVER_VERSION=version
+    )
+    after = [lines[i + 1] for i, line in enumerate(lines) if line.startswith("launch")]
+    assert [line == "it starts early" for line in after] == early
 
 
 def test_the_oldest_driver_for_a_kernel_is_accepted(run):

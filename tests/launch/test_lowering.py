@@ -29,14 +29,17 @@ def test_every_variant_lowers(variant):
     assert "while" not in text  # nothing of the reference
 
 
+MEMORY_BOUND = ("combine", "paged nvfp4 decode", "viewed decode", "paged selection")
+
+
 @pytest.mark.parametrize("gpu", ["sm_100", "sm_103"])
 @every_operation(but="tokens with values")
 def test_blackwell_borrows_only_what_memory_bounds(gpu, operation):
     options = {"implementation": "cuda", "config": jsa.Config(arch=gpu)}
     text = cuda_text(operation.step(**options), operation.arrays())
     borrowed = set(re.findall(r"(\w+)\.portable", text))
-    assert borrowed <= {"attend_decode", "score_entries", "entry_gradients"}
-    assert ".sm100" in text or operation.name in ("combine", "paged nvfp4 decode")
+    assert borrowed <= {"attend_decode", "score_decode", "score_entries", "entry_gradients"}
+    assert ".sm100" in text or operation.name in MEMORY_BOUND
     assert ("sm_103a/" in text) == (
         gpu == "sm_103" and bool(re.search("attend_tiles|index_loss", text))
     )
@@ -70,10 +73,10 @@ def test_dispatch_by_compute_capability(monkeypatch, gpu, default, portable):
 UNSUPPORTED = [
     ({"sizes": {"dtype": "float32"}}, "dtype bfloat16 or float16, got float32"),
     ({"sizes": {"head_dim": 96}}, "head_dim 64 or 128, got 96"),
-    ({"block_size": 32}, "block_size 64 or 128, got 32"),
+    ({"block_size": 32}, "block_size that is a multiple of 64, got 32"),
     ({"sizes": {"group": 65}}, "at most 64 query heads for each key-value head, got 65"),
-    ({"sizes": {"top_k": 192}}, "at most 128 entries in a list, got 192"),
-    ({"sizes": {"top_k": 2049}}, "at most 128 entries in a list, got 2049"),
+    ({"sizes": {"top_k": 4097}}, "at most 4096 entries in a list, got 4097"),
+    ({"sizes": {"keys": 2**21, "top_k": 65}, "block_size": 2**20}, "keys in a list's blocks"),
     ({"sizes": {"queries": 2**25}}, r"at most \d+ query rows"),
     ({"sizes": {"batch": 2, "keys": 2**30}}, "keys over all batch rows, got 2147483648"),
     ({"arch": "sm_75"}, "there are kernels for .*sm_90.*, but none for sm_75"),

@@ -11,7 +11,7 @@ import jax
 import pytest
 
 import jax_sparse_attn as jsa
-from jax_sparse_attn._cuda.cache import PAGE_SIZES, Cache
+from jax_sparse_attn._cuda.cache import Cache
 from jax_sparse_attn._cuda.runtime.program import Program, _encode
 from jax_sparse_attn._kernels.catalog import CATALOG
 from jax_sparse_attn._kernels.variant import capability
@@ -19,6 +19,7 @@ from support import handler
 from support.launches import bytes_after, check_tensor_maps, tensor_maps
 from support.lowering import abstract_operands, cuda_text, gradient_of, on_gpu
 
+PAGE_SIZES = (16, 32, 64, 128, 256)  # smaller ones need no maps
 WINDOW = 128 << 10
 WITH_MAPS = [v for v in CATALOG if "tensor_map" in v.parameters.values()]
 
@@ -43,6 +44,13 @@ def calls(variant):
         else:
             function = gradient_of(attend) if variant.kernel == "attend_backward" else attend
             yield function, query, key, key, lists
+            if page_size == 16:
+                yield functools.partial(on_a_view, attend), query, key, lists
+
+
+def on_a_view(attend, query, pages, lists):
+    pool = jax.tree.map(lambda x: jax.numpy.stack([x] * 3, 1) if x.ndim else x, pages)
+    return attend(query, jsa.View(pool)[:, 0], jsa.View(pool)[:, 2], lists)
 
 
 def lowered_maps(variants):

@@ -15,11 +15,12 @@ from support.select_oracle import check_selection, expected, index_case
 
 
 @pytest.mark.parametrize("variant", matching("score_blocks.sm90"), ids=lambda v: v.name[25:])
-def test_catalog(backend, variant):
+@pytest.mark.parametrize("queries", [129, 5])
+def test_catalog(backend, variant, queries):
     size = 64 if variant.dtype == "float16" else 128
     case = index_case(
         dtype=jnp.dtype(variant.dtype), head_dim=variant.head_dim, block_size=size,
-        queries=129, keys=40 * size + 1, is_causal=True,
+        queries=queries, keys=40 * size + 1, is_causal=True,
     )  # fmt: skip
     check_selection(backend, case, quantized(case.key, variant.cache and "e4m3")[0], top_k=16)
 
@@ -33,21 +34,38 @@ def test_layouts(backend, layout, block_size):
 
 @pytest.mark.parametrize(("top_k", "heads"), [(1, 1), (17, 200), (32, 4), (33, 5), (128, 2)])
 @pytest.mark.parametrize("budget", [160_000, 200_000, 2 << 30])
-def test_list_lengths_with_and_without_splits(backend, top_k, heads, budget):
-    case = index_case(heads, batch=2, queries=3, keys=64 * 150 + 7, block_size=64, is_causal=True)
+@pytest.mark.parametrize("queries", [3, 17])
+def test_list_lengths_with_and_without_splits(backend, top_k, heads, budget, queries):
+    case = index_case(
+        heads,
+        batch=2,
+        queries=min(queries, 600 // heads),
+        keys=64 * 150 + 7,
+        block_size=64,
+        is_causal=True,
+    )
     check_selection(
         backend, case, top_k=top_k, local_blocks=top_k // 3, config={"max_workspace_bytes": budget}
     )
 
 
-def test_fillers_nan_and_extremes(backend):
+@pytest.mark.parametrize("batch", [1, 50])
+def test_fillers_nan_and_extremes(backend, batch):
     """Scores below -65504, blocks of NaN, and positions far outside the sequence."""
-    positions = np.resize([INT_MAX, INT_MIN, -1, 0, 127, 128, 300, 899, 900, 1100], (1, 50))
+    positions = np.resize(
+        [INT_MAX, INT_MIN, -1, 0, 127, 128, 300, 899, 900, 1100], (batch, 50 // batch)
+    )
     for causal in (False, True):
-        case = index_case(is_causal=causal, query_positions=positions, dtype=jnp.float16)
+        case = index_case(
+            batch=batch,
+            queries=50 // batch,
+            is_causal=causal,
+            query_positions=positions,
+            dtype=jnp.float16,
+        )
         case.query[..., 0], case.key[..., 0] = 512, -512
-        case.key[0, 128:256] = case.key[0, 300] = case.query[0, 17] = np.nan
-        case.key[0, 384:512, 0, 0], case.key[0, 700, 0, 0] = -np.inf, np.inf
+        case.key[:, 128:256] = case.key[:, 300] = case.query[divmod(17, 50 // batch)] = np.nan
+        case.key[:, 384:512, 0, 0], case.key[:, 700, 0, 0] = -np.inf, np.inf
         for top_k in (7, 16):
             check_selection(backend, case, top_k=top_k, local_blocks=0)
         check_selection(backend, case, top_k=3, local_blocks=2)

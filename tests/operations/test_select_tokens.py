@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jax_sparse_attn as jsa
-from jax_sparse_attn._cuda import select_tokens
+from jax_sparse_attn._cuda import choose
 from jax_sparse_attn._kernels.catalog import FP8, matching
 from support.backends import every_native, kernels_only
 from support.cases import INT_MAX, INT_MIN, LAYOUTS, make_case
@@ -29,7 +29,7 @@ from support.token_select_oracle import (
 @pytest.fixture(params=["few rows", "many rows"])
 def either_chooser(request, monkeypatch):
     """Few rows are shared by clusters, on GPUs that have those."""
-    monkeypatch.setattr(select_tokens, "MOST_CLUSTERS", 64 * (request.param == "few rows"))
+    monkeypatch.setattr(choose, "MOST_CLUSTERS", 64 * (request.param == "few rows"))
     jax.clear_caches()
     yield
     jax.clear_caches()

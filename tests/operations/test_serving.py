@@ -250,7 +250,7 @@ def test_the_kernels_name_what_they_lack():
     query, pool, _, *rest = paged_operands(1)
     odd, fp8 = pool.update(shape=(9, 48, 2, 128)), pool.update(dtype=jnp.float8_e4m3fn)
     attend = attend_paged(on_gpu(jsa.block_sparse_attention))
-    with pytest.raises(ValueError, match=r"page_size in \(16, .*got 48"):
+    with pytest.raises(ValueError, match=r"power of two up to 256, got 48"):
         cuda_text(attend, query, odd, odd, *rest)
     with pytest.raises(ValueError, match="one format, got 16-bit and fp8"):
         cuda_text(attend, query, pool, fp8, *rest)

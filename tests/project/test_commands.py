@@ -168,7 +168,10 @@ def test_benchmark_refuses_bad_input(tmp_path, arguments, message):
     "page",
     [
         "README.md",
-        *(f"docs/{x}.md" for x in ("api", "deepseek", "training", "sharding", "serving")),
+        *(
+            f"docs/{x}.md"
+            for x in ("api", "patterns", "deepseek", "training", "sharding", "serving")
+        ),
     ],
 )
 def test_the_manual_runs(tmp_path, page):
@@ -187,10 +190,12 @@ def test_the_manual_runs(tmp_path, page):
         ("decode", ["tiny", "tiny-prefill"]),
         ("token_sparse", ["tiny", "tiny-paged"]),
         ("token_indexer", ["tiny", "tiny-decode", "tiny-hostile", "tiny-loss", "tiny-layer"]),
-        ("sweep", ["tiny"]),
+        *((script, ["tiny"]) for script in ("sweep", "steps", "dense")),
     ],
 )
-def test_every_benchmark_checks_and_times(tmp_path, script, cases):
+def test_every_benchmark_checks_and_times(tmp_path, monkeypatch, script, cases):
+    if script == "indexer":  # with the flags of conftest.py, compiling its loss takes 15 GB
+        monkeypatch.delenv("XLA_FLAGS", raising=False)
     result = python(
         ROOT / f"benchmarks/{script}.py", "--rounds", 1, "--json", "out", *cases, cwd=tmp_path
     )

@@ -1,5 +1,6 @@
 """The model in examples/ learns, and serves the logits that it was trained to give."""
 
+import collections
 import itertools
 
 import jax.numpy as jnp
@@ -52,12 +53,15 @@ def test_generation_reproduces_a_full_prefill(backend, monkeypatch, layer):
     implementation, dtype = ("cuda", jnp.float16) if backend.family else ("reference", jnp.float32)
     sizes = Sizes(50, heads=4, kv_heads=2, dtype=dtype, implementation=implementation)
     model = Model(train.LAYERS[layer], sizes, nnx.Rngs(0))
-    prompts = jnp.asarray(np.random.default_rng(0).integers(0, 50, (2, 250)))
+    rng, logits = np.random.default_rng(0), collections.defaultdict(list)
+    prompts = [rng.integers(0, 50, size).tolist() for size in (250, 3, 140, 1, 200)]
     generate.extend.clear_cache()
-    logits = jnp.stack(list(generate.generate(model, prompts, steps=10)), 1)
-    assert generate.extend._cache_size() == 2  # the prompt, and a step
-    whole = jnp.concatenate([prompts, logits.argmax(-1)[:, :-1]], 1)
-    want = nnx.jit(lambda model: model(whole)[0][:, -10:])(model)
-    np.testing.assert_allclose(
-        logits, want, atol=100 * float(jnp.finfo(dtype).eps) + 5e-3 * bool(local_arch())
-    )
+    for number, own in generate.generate(model, prompts, steps=6, sequences=3, budget=96):
+        logits[number].append(own)
+    assert generate.extend._cache_size() == 1
+    whole = [prompt + np.argmax(logits[i], -1).tolist() for i, prompt in enumerate(prompts)]
+    padded = jnp.array([tokens + [0] * (256 - len(tokens)) for tokens in whole])
+    want = np.asarray(nnx.jit(lambda model: model(padded)[0])(model))
+    tolerance = 100 * float(jnp.finfo(dtype).eps) + 5e-3 * bool(local_arch())
+    for i, prompt in enumerate(prompts):
+        np.testing.assert_allclose(logits[i], want[i, len(prompt) - 1 :][:6], atol=tolerance)

@@ -11,7 +11,16 @@ from support.built import ROOT
 OPERATIONS = (
     "prefill decode backward select indexer_loss token_sparse select_tokens token_loss combine"
 )
-KERNEL_LAYERS = ["build", "aot", "catalog", OPERATIONS, "gradients", "attention", "cache"]
+KERNEL_LAYERS = [
+    "build",
+    "aot",
+    "catalog",
+    OPERATIONS,
+    "gradients choose",
+    "splits",
+    "attention",
+    "cache",
+]
 KERNEL_LAYERS += ["hardware", "variant", "params"]
 LAYERS = [  # from the top; those that share a line do not know each other
     *(["__main__"], ["_diagnostics"], ["__init__"], ["_api"], ["_primitives"], ["_cuda"]),

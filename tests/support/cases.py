@@ -57,7 +57,7 @@ class Case:
     query: np.ndarray
     key: np.ndarray
     value: np.ndarray
-    indices: np.ndarray
+    indices: np.ndarray | None
     options: dict  # for block_sparse_attention
     offsets: tuple | None = None  # for Packing.from_offsets
     missing: np.ndarray | None = None  # [B, S]: keys on pages that do not exist
@@ -121,6 +121,7 @@ def make_case(
     dtype=jnp.bfloat16,
     offsets=None,
     indices=None,
+    dense=False,
     filler=np.nan,
     seed=0,
     **options,
@@ -136,5 +137,6 @@ def make_case(
         indices = hostile_lists(rng, shape, -(-longest // options.get("block_size", 128)))
     else:
         indices = np.broadcast_to(indices, (*shape[:3], np.shape(indices)[-1])).copy()
-    case = Case(*(x.astype(dtype) for x in (query, key, value)), indices, options, offsets)
+    floats = (x.astype(dtype) for x in (query, key, value))
+    case = Case(*floats, None if dense else indices, options, offsets)
     return case if filler is None else case.filled(filler)

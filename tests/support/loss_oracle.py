@@ -12,7 +12,7 @@ from support.gradient_oracle import assert_gradient
 def index_arrays(case, index_dim=64):
     """With NaN where the query, or all heads' keys, have it."""
     rng, (batch, keys, kv_heads, _) = np.random.default_rng(1), case.key.shape
-    query = rng.standard_normal((*case.indices.shape[:3], index_dim)) * 2
+    query = rng.standard_normal((*case.query.shape[:2], kv_heads, index_dim)) * 2
     key = rng.standard_normal((batch, keys, 1, index_dim))
     query[np.isnan(case.query[:, :, :: case.query.shape[2] // kv_heads, 0].astype("f4"))] = np.nan
     key[np.isnan(case.key[..., 0].astype("f4")).all(-1)] = np.nan
@@ -52,7 +52,7 @@ def expected(case, index, d_loss, temperature=1.0, rounded_to=None, magnitudes=F
 
 def check_loss(backend, case, index_dim=64, dense=False, config=None, temperature=1.0, **extra):
     index, dtype = index_arrays(case, index_dim), case.query.dtype
-    d_loss = np.random.default_rng(2).standard_normal(case.indices.shape[:3], np.float32)
+    d_loss = np.random.default_rng(2).standard_normal(index[0].shape[:3], np.float32)
     extra |= case.api_options() | backend.options(**config or {}) | {"temperature": temperature}
 
     @jax.jit

@@ -111,14 +111,17 @@ def call_that_uses(variant, implementation="cuda"):
         return jsa.quantize(x, variant.cache, tensor_scale=1) if variant.cache else x
 
     sizes = {"dtype": variant.dtype or "bfloat16", "head_dim": variant.head_dim or 64}
-    queries = 1 if kernel in ("attend_decode", "merge_splits", "choose_in_parts") else 300
-    query, key, _, indices = abstract_operands(kv_heads=1, queries=queries, **sizes)
+    decodes = ("attend_decode", "merge_splits", "choose_in_parts", "score_decode")
+    queries = 1 if kernel in decodes else 300
+    query, key, _, indices = abstract_operands(
+        batch=1 + (kernel == "plan_splits"), kv_heads=1, queries=queries, **sizes
+    )
     if kernel == "combine":
         return served(jsa.combine), (query, query.update(shape=query.shape[:3]))
-    if kernel in ("score_blocks", "choose_blocks"):
+    if kernel in ("score_blocks", "choose_blocks", "score_decode", "plan_splits"):
         select = served(jsa.select_blocks, top_k=4)
         return lambda query, key: select(query, stored(key)), (query, key)
-    if kernel in ("score_tokens", "choose_tokens", "choose_in_parts"):
+    if kernel in ("score_tokens", "choose_best", "choose_in_parts"):
         select = served(jsa.select_tokens, top_k=70)
         key = key.update(dtype=FP8 if variant.cache else key.dtype)
         return select, (query, key, jax.ShapeDtypeStruct(query.shape[:3], "float32"))

@@ -143,6 +143,26 @@ def _attention(name, floats=(), **sizes):
     return Operation(name, functools.partial(jsa.block_sparse_attention, **options), make, floats)
 
 
+def _window(name):
+    """Without lists."""
+    listed = _attention(name, _FLOATS, queries=20, packed=True, dense=True)
+    return dataclasses.replace(
+        listed,
+        function=functools.partial(listed.function, block_indices=None, local_window_size=(150, 0)),
+        make=lambda *arguments: _without(listed.make(*arguments), "block_indices"),
+    )
+
+
+def _viewed(name):
+    plain = _attention(name, queries=2, paged=True)
+
+    @functools.wraps(jsa.block_sparse_attention)
+    def attend(key, value, **arguments):
+        return plain.function(key=jsa.View(key), value=jsa.View(value), **arguments)
+
+    return dataclasses.replace(plain, function=attend)
+
+
 def _selection(name, tokens=False, narrow=False, **sizes):
     def make(seed, filler):
         """Small integers make the scores exact."""
@@ -230,9 +250,12 @@ OPERATIONS = [
     _attention("paged mix", queries=20, packed=True, paged=True),
     _attention("fp8 prefill", queries=20, format="fp8"),
     _attention("paged nvfp4 decode", queries=2, paged=True, format="nvfp4"),
+    _window("window"),
+    _viewed("viewed decode"),
     Operation("combine", jsa.combine, _parts, ("outputs", "residuals", "sinks")),
     _selection("selection", queries=20),
     _selection("paged selection", queries=2, paged=True),
+    _selection("mixed selection", queries=20, packed=True, paged=True),
     _loss("loss"),
     _loss("dense packed loss", dense=True, packed=True),
     _tokens("tokens", (*_LATENT, "extra_key_value"), Kept(), Kept(top_k=20), layout="packed"),
@@ -269,6 +292,7 @@ def every_operation(having=AXES, but=None, differentiable=False):
     """Parametrize a test over the operations that take any of these arrays."""
     chosen = [x for x in OPERATIONS if x.name != but and set(x.arrays()) & set(having)]
     chosen = [x for x in chosen if x.floats or not differentiable]
-    marks = {name: [pytest.mark.full] for name in ("dense token loss", "paged fp8 token selection")}
+    rare = ("dense token loss", "paged fp8 token selection", "viewed decode", "mixed selection")
+    marks = {name: [pytest.mark.full] for name in rare}
     cases = [pytest.param(x, id=x.name, marks=marks.get(x.name, ())) for x in chosen]
     return pytest.mark.parametrize("operation", cases)

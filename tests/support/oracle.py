@@ -36,11 +36,16 @@ def masks(case):
         key = np.arange(keys.stop - keys.start)
         block = key // case.block_size
         visible = key <= positions[:, None] if case.options.get("is_causal") else True
+        if (window := case.options.get("local_window_size")) is not None:
+            (left, right), ahead = np.broadcast_to(window, 2), key - np.int64(positions)[:, None]
+            visible = visible & (ahead >= -left) & (ahead <= right)
         if case.missing is not None:
             visible = visible & ~case.missing[b, keys]
         for head in range(case.key.shape[2]):
-            lists = case.indices[b, queries, head]
-            listed = (lists[:, :, None] == np.arange(block.max(initial=0) + 1)).any(1)
+            numbers = np.arange(block.max(initial=0) + 1)
+            listed = np.ones((len(positions), len(numbers)), bool)
+            if case.indices is not None:
+                listed = (case.indices[b, queries, head][:, :, None] == numbers).any(1)
             yield b, head, queries, keys, listed[:, block] & visible
 
 

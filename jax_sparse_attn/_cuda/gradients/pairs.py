@@ -52,7 +52,7 @@ def _find_pairs(
 ) -> None:
     problem, at = schedule.problem, program.places
     count = CountPairs(
-        block_indices=at["block_indices"],
+        lists=problem.lists(at),
         key_start=at["key_start"],
         visible=at["visible"],
         buckets=at["buckets"],
@@ -81,7 +81,7 @@ def _find_pairs(
         work_item_pairs=schedule.work_item_pairs,
     )
     place = PlacePairs(
-        block_indices=at["block_indices"],
+        lists=problem.lists(at),
         visible=at["visible"],
         buckets=at["buckets"],
         places=at["places"],

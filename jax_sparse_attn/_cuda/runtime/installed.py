@@ -38,7 +38,8 @@ def register_cubin(native: Any, kernel: Kernel, cubin: bytes) -> None:
     keys = ("symbol", "threads", "shared_bytes", "ctas_per_sm")
     sizes = [PARAMETER_BYTES[kind] for kind in kernel.variant.parameters.values()]
     launch, driver = [kernel.manifest[key] for key in keys], OLDEST_DRIVERS[kernel.variant.arch]
-    native.register_kernel(kernel.handle, cubin, *launch, sizes, *driver)
+    early = kernel.manifest["starts_early"]
+    native.register_kernel(kernel.handle, cubin, *launch, sizes, *driver, early)
 
 
 def register(native: Any, directory: Path) -> tuple[dict[Variant, Kernel], dict[Variant, str]]:

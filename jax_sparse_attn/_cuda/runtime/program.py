@@ -22,6 +22,7 @@ class _Word(enum.IntEnum):
     VALUE = 2
     POINTER = 3
     TENSOR_MAP = 4
+    DRAIN = 5
 
 
 _VALUE_FORMATS = {"int": "<i4x", "long": "<q", "float": "<f4x"}
@@ -74,12 +75,20 @@ class Program:
         return self.places.setdefault(name, Place(len(self._operands) + len(self._results) - 1))
 
     def add_workspace(self, offsets: Mapping[str, int]) -> None:
-        """Add a result that holds the tables of `workspace.lay_out`, and a place for each."""
-        workspace = self.add_result("workspace", scratch(offsets["end"]))
+        """Add a result that holds the tables of `workspace.lay_out`, and a place for each.
+
+        A later call's tables take the same memory.
+        """
+        earlier = self._results.get("workspace", scratch(0)).size
+        workspace = self.add_result("workspace", scratch(max(offsets["end"], earlier)))
         self.places |= {name: workspace.plus(offset) for name, offset in offsets.items()}
 
     def zero(self, place: Place, size: int) -> None:
         self._words += (_Word.FILL, *place, size, 0)
+
+    def drain(self) -> None:
+        """The next kernel then does not start early, and the SMs can give its L1 more memory."""
+        self._words.append(_Word.DRAIN)
 
     def launch(self, kernel: Kernel, ctas: int, params: tuple) -> None:
         """The handler cuts a persistent kernel's `ctas` to what the device runs at once."""

@@ -58,7 +58,7 @@ def attend(arrays: Arrays, config: Config, *, scale: float, **options: Any) -> l
     )
     lanes = max(multiprocessors() * kernel.manifest["ctas_per_sm"] // params.head_groups, 1)
     pieces = plan_pieces(problem.lists, problem.padded_top_k // CHUNK, lanes, heads)
-    merged = problem.lists - pieces.whole
+    merged = 0 if config.batch_invariant else problem.lists - pieces.whole
     rows = 4 * (pieces.lanes + merged) * problem.group
     offsets = lay_out(piece_outputs=rows * problem.value_dim, piece_lse=rows, piece_logits=rows)
     if not merged or offsets["end"] > config.max_workspace_bytes:

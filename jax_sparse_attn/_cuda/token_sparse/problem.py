@@ -19,6 +19,7 @@ from ..._kernels.token_sparse.params import (
     Tokens,
 )
 from ..._kernels.variant import PORTABLE
+from ...reference.views import Views
 from ..calls import LOG2_E, Arrays, check_limits, check_scale
 from ..runtime.program import Place
 from ..runtime.target import Target, Unsupported, find_target
@@ -35,16 +36,17 @@ class Problem:
         scale: float,
         page_sizes: tuple[int, int] = (1, 1),
         sequences: int = 1,
+        views: Views = (),
     ) -> None:
         self.arrays, self.value_dim, self.scale = arrays, value_dim, scale
         self.batch, self.queries, heads, self.head_dim = arrays["query"].shape
-        self.dtype, self.kv_heads = arrays["query"].dtype.name, arrays["key_value"].shape[2]
-        self.group, self.lists = heads // self.kv_heads, self.batch * self.queries * self.kv_heads
         self.caches = [
-            ListedCache(arrays, prefix, page_size, sequences)
+            ListedCache(arrays, prefix, page_size, sequences, views)
             for prefix, page_size in zip(("", "extra_"), page_sizes, strict=True)
             if f"{prefix}key_value" in arrays
         ]
+        self.dtype, self.kv_heads = arrays["query"].dtype.name, self.caches[0].kv_heads
+        self.group, self.lists = heads // self.kv_heads, self.batch * self.queries * self.kv_heads
         self.padded_top_k = sum(cache.padded_top_k for cache in self.caches)
         self.is_empty = 0 in (arrays["query"].size, self.padded_top_k)
         names = ("key_value", "extra_key_value", "value")
@@ -100,6 +102,7 @@ class Problem:
     def params(self, at: Mapping[str, Place], group_heads: int) -> Tokens:
         """For all lists, whole."""
         main, *extra = self.caches
+        names = ("page_table", "key_value_first_row")
         return Tokens(
             query=at["query"],
             spans=at["spans"],
@@ -113,6 +116,7 @@ class Problem:
             kv_heads=self.kv_heads,
             heads=self.group,
             head_groups=ceil_div(self.group, group_heads),
+            looks_up=any(prefix + name in at for prefix in ("", "extra_") for name in names),
             main_at=self.padded_top_k - main.padded_top_k,
             padded_top_k=self.padded_top_k,
             scale=self.scale,

@@ -18,6 +18,13 @@ def hide_columns(scores: cute.Tensor, limits: Sequence[Int32], holes: Int32, fil
             scores[i] = ptx.select(i // 4 * 8 + i % 2 < end, scores[i], filler)
 
 
+def hide_first_columns(scores: cute.Tensor, counts: Sequence[Int32], filler: float) -> None:
+    for half in HALVES:
+        count = counts[half] - 2 * (ptx.fresh("laneid") & 3)
+        for i in elements(scores, half):
+            scores[i] = ptx.select(i // 4 * 8 + i % 2 < count, filler, scores[i])
+
+
 @cute.jit
 def hide_entries(scores: cute.Tensor, counted: Int32, filler: Constexpr) -> None:
     if cute.arch.vote_any_sync(counted != -1):

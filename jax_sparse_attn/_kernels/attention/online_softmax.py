@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from cutlass import Boolean, Constexpr, Float32, Int32, cute, range_constexpr
+from cutlass import Boolean, Constexpr, Float32, Int32, const_expr, cute, range_constexpr
 
 from ..hardware import ptx
 from ..hardware.fragments import HALVES, quad_max, quad_sum, row_values, zeros
 from . import softmax
-from .masks import hide_columns
+from .masks import hide_columns, hide_first_columns
 
 
 class Rows(NamedTuple):
@@ -182,11 +182,18 @@ def prepare_step(
     limits: Sequence[Int32],
     holes: Int32,
     scale_log2: Float32,
+    find_hidden: Constexpr,
 ) -> None:
-    """Ready a block's scores for `weigh`. A row that wants it sees what `hide_columns` leaves."""
+    """Ready a block's scores for `weigh`. A row that wants it sees what `hide_columns` leaves.
+
+    Negative `holes` say that a window may start in it. Then `find_hidden()` says where.
+    """
     cut = [wanted[half] & (limits[half] < 2 * cute.size(scores)) for half in HALVES]
     if cute.arch.vote_any_sync(cut[0] | cut[1] | (holes != 0)):
         hide_columns(scores, limits, holes, -ptx.INF)
+        if const_expr(find_hidden is not None):
+            if holes < 0:
+                hide_first_columns(scores, find_hidden(), -ptx.INF)
     bounds = [softmax.upper_bound(row_values(scores, half)) * scale_log2 for half in HALVES]
     if cute.arch.vote_any_sync(needs_care(rows, bounds, wanted)):
         follow_row_maxes(rows, scores, wanted, scale_log2)
@@ -199,9 +206,10 @@ def softmax_step(
     limits: Sequence[Int32],
     holes: Int32,
     scale_log2: Float32,
+    find_hidden: Any,
 ) -> None:
     """Turn a block's scores into weights."""
-    prepare_step(rows, scores, wanted, limits, holes, scale_log2)
+    prepare_step(rows, scores, wanted, limits, holes, scale_log2, find_hidden)
     weigh(rows, scores, wanted, scale_log2)
 
 

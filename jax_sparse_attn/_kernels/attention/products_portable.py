@@ -7,7 +7,7 @@ several CTAs share an SM and hide each other's waits.
 
 from collections.abc import Sequence
 
-from cutlass import Boolean, Int32, Int64, cute
+from cutlass import Boolean, Constexpr, Int32, Int64, cute
 
 from ..cache import block_copies
 from ..cache.pages import PIECE, Chunk, locate
@@ -41,12 +41,13 @@ class Products(CacheReader):
         return cta.allocate_bytes(self.shared_bytes, 128)
 
     def load_chunk(self, cache: Cache, name: str, chunk: Chunk, tile: Int32) -> None:
-        """Start filling a tile with keys or values."""
+        """Start filling a tile with keys or values. Here and below, the cache is from `at_head`."""
         place, shape = mma.place(self.head_dim), (CHUNK, self.head_dim)
+        chunk = chunk._replace(kv_head=Int32(0))
         if not self.quantized:
             array = getattr(cache, name)
             block_copies.copy_block(
-                array, cache.kv_heads, cache.pages, chunk, shape, self.threads, place, tile
+                array, cache.token_rows, cache.pages, chunk, shape, self.threads, place, tile
             )
         else:
             first = PIECE * cta.warp_number()  # a piece each
@@ -88,6 +89,7 @@ class Products(CacheReader):
         wanted: Sequence[Boolean],
         limits: Sequence[Int32],
         holes: Int32,
+        find_hidden: Constexpr = None,
     ) -> None:
         """Attend to the first chunk, whose keys are on their way, and request the second's keys."""
         busy = cute.arch.vote_any_sync(wanted[0] | wanted[1])
@@ -100,7 +102,9 @@ class Products(CacheReader):
         if chunks[1].count > 0:
             self.load_chunk(p.cache, "key", chunks[1], tiles)
         if busy:
-            online_softmax.softmax_step(rows, scores, wanted, limits, holes, p.scale_log2)
+            online_softmax.softmax_step(
+                rows, scores, wanted, limits, holes, p.scale_log2, find_hidden
+            )
             weights = fragments.round_weights(scores, self.values.dtype)
             values = mma.Tile(tiles + self.tile_bytes, self.head_dim, self.values.dtype)
             mma.add_product(rows.acc_o, weights, values)

@@ -65,7 +65,7 @@ class Kernel(ptx.Static):
             place = mma.place(self.head_dim)
             array = (p.cache.key, p.cache.value)[i]
             block_copies.copy_block(
-                array, p.cache.kv_heads, None, chunk, shape, self.threads, place, tile
+                array, p.cache.token_rows, None, chunk, shape, self.threads, place, tile
             )
         row = (warp & 1) * 16 + (cute.arch.lane_idx() & 15)
         self.gather(

@@ -12,7 +12,7 @@ from cutlass import Boolean, Constexpr, Float16, Float32, Int32, Int64, cute, ra
 
 from ..attention import softmax
 from ..gradients.params import STATISTICS_BYTES, L2Group
-from ..gradients.work_items import Row, WorkItem
+from ..gradients.work_items import Row, WorkItem, unbroken, unpack_limit
 from ..hardware import ptx
 from ..hardware.fragments import HALVES
 from .params import AttendBackward
@@ -72,7 +72,8 @@ def _hide_keys(logits: cute.Tensor, address: Int32, first_key: Int32) -> None:
     limits = Columns(address, 2 * cute.size(logits)).each(_LIMIT, Int32)
     key = first_key + (ptx.fresh("laneid") >> 2)
     for i, limit in enumerate(limits):
-        logits[i] = ptx.select(key + i // 2 % 2 * 8 < limit, logits[i], -ptx.INF)
+        (hidden, visible), own = unpack_limit(limit), key + i // 2 % 2 * 8
+        logits[i] = ptx.select((own >= hidden) & (own < visible), logits[i], -ptx.INF)
 
 
 def _add_biases(scores: cute.Tensor, address: Int32, scale_log2: Float32) -> None:
@@ -86,7 +87,7 @@ def usual_limit(p: AttendBackward, first_key: Int32) -> Int32:
     If any row has a large bias, every tile takes the long one and looks for it.
     """
     has_large = p.plan.l2_groups[L2Group.HAS_LARGE] != 0
-    return cute.arch.make_warp_uniform(ptx.select(has_large, 2**31 - 1, first_key + 16))
+    return cute.arch.make_warp_uniform(ptx.select(has_large, 2**31 - 1, unbroken(first_key + 16)))
 
 
 @cute.jit

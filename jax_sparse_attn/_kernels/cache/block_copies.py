@@ -11,7 +11,7 @@ from .params import Pages
 
 def copy_block(
     array: Int64,
-    kv_heads: Int32,
+    token_rows: Int32,
     pages: Pages | None,
     chunk: Chunk,
     shape: tuple[int, int],
@@ -25,10 +25,10 @@ def copy_block(
     size = max(PIECE, stride := threads // vectors)
     for first in range(0, rows, size):
         piece = locate(pages, chunk.after(first), size)
-        row = Int64(piece.first_key + thread_row) * kv_heads + chunk.kv_head
+        row = Int64(piece.first_key + thread_row) * token_rows + chunk.kv_head
         source = array + row * (2 * head_dim) + 16 * vector
         for i in range(0, size, stride):
             target = tile + place(thread_row + first + i, vector)
             ptx.copy_async_if(thread_row < piece.count - i, target, source)
-            source = ptx.step_address(source, kv_heads, stride * 2 * head_dim)
+            source = ptx.step_address(source, token_rows, stride * 2 * head_dim)
     cute.arch.cp_async_commit_group()

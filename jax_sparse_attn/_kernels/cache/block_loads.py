@@ -16,13 +16,26 @@ from ..hardware import ptx
 from ..hardware.pipeline import BULK, Pipeline, arrive_after_copies, copy_arrivals, expect_bytes
 from ..hardware.swizzle import chunk_offset
 from ..hardware.tma import load_box
-from .pages import Chunk, locate
+from .pages import Chunk, head_offset, locate
 from .params import Cache, FlatCache, Pages
 from .reader import SCALES, row_hint
 from .tiles import SwizzledTiles
 
 Parts = tuple[Chunk, Int32]  # from `locate_parts`
 Targets = Mapping[str, Int32]  # the tiles of one stage, by "key" or "value"
+
+
+def _in_pool(cache: Cache | FlatCache, name: str, part: Chunk) -> Chunk:
+    """Its first token in memory, and in place of its head that head's row of a token."""
+    if isinstance(cache, FlatCache):
+        return part
+    tokens, row = head_offset(cache.heads, name, part.kv_head)
+    return Chunk(part.first_key + tokens, part.count, row)
+
+
+def _row(cache: Cache | FlatCache, name: str, part: Chunk) -> Int64:
+    first_key, _, row = _in_pool(cache, name, part)
+    return Int64(first_key) * cache.token_rows + row
 
 
 @cute.jit
@@ -38,11 +51,11 @@ def _copy_part(
     (rows, head_bytes), lane = shape, ptx.fresh("laneid")
     for row in cutlass.range(lane >> 3, size, 4, unroll=1):
         byte = 16 * (lane & 7)
-        source = (Int64(part.first_key + row) * cache.kv_heads + part.kv_head) * head_bytes + byte
         at, inside = 128 * (first_row + row) + (byte ^ 16 * (row & 7)), row < part.count
         for i in range_constexpr(len(tiles) * _panels(head_bytes)):
             name, panel = list(tiles)[i % len(tiles)], i // len(tiles)
             target, array = tiles[name] + 128 * panel * rows + at, getattr(cache, name)
+            source = _row(cache, name, part.after(row)) * head_bytes + byte
             live, address = inside & (byte < head_bytes), array + source + 128 * panel
             ptx.copy_async_if(live, target, address, 16, row_hint(head_bytes))
     ptx.asm("cp.async.wait_all;")
@@ -69,7 +82,7 @@ def load_block(
     Starting part-way along the short axis puts the unwanted rows out of bounds, where TMA writes
     zeros without reading: NaN past a sequence's end never reaches the chip. A part that ends within
     the array's first `size` rows would start before the long axis does, so the warp copies it. Only
-    a block's last part can be that short.
+    a block's last part can be that short. A view's offsets only move a part further from the start.
     """
     (rows, head_bytes), row = shape, cute.arch.lane_idx() * size
     panels, along = _panels(head_bytes), part.first_key + part.count - size
@@ -83,7 +96,8 @@ def load_block(
     if (row < rows) & ~early:
         for i in range_constexpr(len(tiles) * panels):
             name, panel = list(tiles)[i // panels], i % panels
-            at = (0, size - part.count, part.kv_head * panels + panel, along)
+            own = _in_pool(cache, name, Chunk(along, part.count, part.kv_head))
+            at = (0, size - part.count, own.kv_head * panels + panel, own.first_key)
             target = tiles[name] + 128 * (panel * rows + row)
             load_box(getattr(cache, f"{name}_map"), at, target, full)
 
@@ -115,7 +129,7 @@ def _copy_scales(cache: Cache, name: Constexpr, rows: Constexpr, parts: Parts, t
         row = first + ptx.fresh("laneid")
         lane, within = row >> Int32(cute.arch.bfind(size)), row & size - 1
         first_key, count = [cute.arch.shuffle_sync(x, lane) for x in part[:2]]
-        offset = 8 * (Int64(first_key + within) * cache.kv_heads + part.kv_head)
+        offset = 8 * _row(cache, name, Chunk(first_key + within, count, part.kv_head))
         source = getattr(cache, f"{name}_block_scales") + offset
         ptx.copy_async_if(within < count, tile + chunk_offset(rows, row, SCALES), source, 8)
 

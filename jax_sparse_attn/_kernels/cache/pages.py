@@ -1,7 +1,8 @@
 """Keys are numbered as if each sequence lay in one piece. A page table says where they really are.
 
 Pages are multiples of 16 keys, so a *piece* of 16 keys, counted from a sequence's start, never
-straddles two. A *hole* is a piece whose table entry names no page: it is not attended.
+straddles two. A *hole* is a piece whose table entry names no page: it is not attended. Kernels that
+take smaller pages look up each key.
 """
 
 from typing import NamedTuple
@@ -10,7 +11,7 @@ import cutlass
 from cutlass import Boolean, Int32, Uint32, cute
 
 from ..hardware import ptx
-from .params import PIECE, Pages
+from .params import PIECE, Heads, Pages
 
 
 class Chunk(NamedTuple):
@@ -24,17 +25,26 @@ class Chunk(NamedTuple):
         return Chunk(self.first_key + keys, self.count - keys, self.kv_head)
 
 
+def is_paged(pages: Pages) -> Boolean:
+    return pages.is_paged != 0
+
+
 def locate(pages: Pages | None, chunk: Chunk, size: Int32 | int) -> Chunk:
     """The first `size` keys of a chunk, which share a page, in memory. A hole has a count of 0."""
     count = cutlass.max(cutlass.min(chunk.count, size), 0)
     if pages is None:
         return chunk._replace(count=count)
     number = chunk.first_key >> pages.shift
-    # Flat keys have a shift of 0: each is a page of its own, in its own place.
-    page = ptx.load_if((pages.shift > 0) & (count > 0), ptx.address_of(pages.table, number), number)
+    page = ptx.load_if(is_paged(pages) & (count > 0), ptx.address_of(pages.table, number), number)
     present = (Uint32(page) < Uint32(pages.total)) & (count > 0)
-    first = chunk.first_key + ((page - number) << pages.shift)
+    first = page * pages.stride + (chunk.first_key - (number << pages.shift))
     return Chunk(ptx.select(present, first, 0), ptx.select(present, count, 0), chunk.kv_head)
+
+
+def head_offset(heads: Heads, name: str, kv_head: Int32) -> tuple[Int32, Int32]:
+    """Tokens and rows, for "key" or "value"."""
+    tokens, rows = (ptx.load_optional(heads.offsets, 2 * (name == "value") + i) for i in range(2))
+    return tokens + kv_head * heads.tokens, rows + kv_head * heads.rows
 
 
 def is_hole(pages: Pages, chunk: Chunk) -> Boolean:

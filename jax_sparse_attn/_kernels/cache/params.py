@@ -4,13 +4,27 @@ from typing import NamedTuple
 
 from ..params import Address, Int, Table, TensorMap
 
-PIECE = 16  # keys in the smallest page
+PIECE = 16  # keys in the smallest page of prefill
 
 
 class Pages(NamedTuple):
-    table: Table  # a page for each page_size keys, as the kernels number them; null for flat keys
-    shift: Int  # log2(page_size); 0 for flat keys
-    total: Int  # in the pool; for flat keys, their rows
+    """Each flat key is a page of its own, in its own place."""
+
+    table: Table = None  # a page for each page_size keys, as the kernels number them; null if flat
+    shift: Int = 0  # log2(page_size)
+    total: Int = 2**31 - 1  # in the pool
+    stride: Int = 1  # tokens in memory from a page's first to the next one's
+    is_paged: Int = 0
+
+
+class Heads(NamedTuple):
+    """Where a head's row lies from its token's first, in tokens and then in rows."""
+
+    tokens: Int  # for each head; 0 unless the pool is head-major
+    rows: Int
+    offsets: (
+        Address  # int32 [2, 2]: the same pair for head 0 of the keys, and of the values; or null
+    )
 
 
 class FlatCache(NamedTuple):
@@ -18,9 +32,9 @@ class FlatCache(NamedTuple):
 
     key_map: TensorMap
     value_map: TensorMap
-    key: Address  # [rows, K, H]
+    key: Address  # [tokens, token_rows, H]
     value: Address
-    kv_heads: Int
+    token_rows: Int  # K
 
 
 class Cache(NamedTuple):
@@ -30,8 +44,9 @@ class Cache(NamedTuple):
     value_map: TensorMap
     key: Address
     value: Address
-    kv_heads: Int
-    key_block_scales: Address  # e4m3 [rows, K, H / 16]
+    token_rows: Int  # K, unless they are a view of a larger pool
+    heads: Heads
+    key_block_scales: Address  # e4m3 [tokens, token_rows, H / 16]
     value_block_scales: Address
     key_scale: Address  # one float32
     value_scale: Address

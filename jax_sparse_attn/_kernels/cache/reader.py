@@ -14,7 +14,7 @@ from cutlass import BFloat16, Constexpr, Float32, Int32, Int64, const_expr, cute
 from ..hardware import ptx
 from ..variant import Variant, capability
 from .formats import FORMATS, Raw
-from .pages import PIECE, Chunk
+from .pages import PIECE, Chunk, head_offset
 from .params import Cache
 
 Place = Callable[[Int32, Int32], Int32]  # where a row's 16-byte vector lies in shared memory
@@ -75,22 +75,38 @@ class CacheReader(ptx.Static):
         scale *= cute.math.abs(self.tensor_scale(params.cache, "key"))
         return params._replace(scale_log2=ptx.select(scale < 1e-37, Float32(1e-37), scale))
 
-    def fetch_piece(self, cache: Cache, name: str, piece: Chunk, place: Place) -> None:
-        """A warp starts copying a piece's rows as they are. Those past its count become zeros."""
-        size, first = self.data_bytes, Int64(piece.first_key) * cache.kv_heads + piece.kv_head
+    def at_head(self, cache: Cache, kv_head: Int32) -> Cache:
+        """With addresses that make this head the first."""
+        moved = {}
+        for name in ("key", "value"):
+            tokens, rows = head_offset(cache.heads, name, kv_head)
+            row, scales = Int64(tokens) * cache.token_rows + rows, f"{name}_block_scales"
+            moved[name] = getattr(cache, name) + row * self.data_bytes
+            moved[scales] = getattr(cache, scales) + row * self.scale_bytes
+        return cache._replace(**moved)
+
+    def fetch_piece(
+        self, cache: Cache, name: str, piece: Chunk, place: Place, tokens: Int32 | None = None
+    ) -> None:
+        """A warp starts copying a piece's rows as they are. Those past its count become zeros.
+
+        `cache` is from `at_head`. If the keys lie apart, lane i has the place of key i in `tokens`.
+        """
+
+        def row(key: Int32) -> Int64:
+            if tokens is None:
+                return Int64(piece.first_key) * cache.token_rows + key * cache.token_rows
+            return Int64(cute.arch.shuffle_sync(tokens, key)) * cache.token_rows
+
+        size = self.data_bytes
         lane_key, vector = ptx.divide(ptx.fresh("laneid"), size // 16)
-        hint = row_hint(size)
         for key in (lane_key + i for i in range(0, PIECE, 512 // size)):
-            source = getattr(cache, name) + (first + key * cache.kv_heads) * size + 16 * vector
-            ptx.copy_async_if(key < piece.count, place(key, vector), source, 16, hint)
+            source = getattr(cache, name) + row(key) * size + 16 * vector
+            ptx.copy_async_if(key < piece.count, place(key, vector), source, 16, row_hint(size))
         if self.scale_bytes:
             key, count = ptx.fresh("laneid") >> 1, self.scale_bytes
             half = (ptx.fresh("laneid") & 1) * (count // 2)
-            source = (
-                getattr(cache, f"{name}_block_scales")
-                + (first + key * cache.kv_heads) * count
-                + half
-            )
+            source = getattr(cache, f"{name}_block_scales") + row(key) * count + half
             ptx.copy_async_if(key < piece.count, place(key, SCALES) + half, source, count // 2)
 
     def read(self, row: Int32, first: Int32, channels: int, place: Place) -> Raw:

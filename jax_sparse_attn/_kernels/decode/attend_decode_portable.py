@@ -8,26 +8,36 @@ end each pipeline's memory holds its warp's accumulators, and the CTA merges the
 from typing import Any, NamedTuple
 
 import cutlass
-from cutlass import Float32, Int32, Int64, cute, range_constexpr
+from cutlass import Float32, Int32, Int64, const_expr, cute, range_constexpr
 
 from ..attention import online_softmax, softmax
-from ..attention.lists import list_address
+from ..attention.lists import (
+    Window,
+    is_plain,
+    is_repeat,
+    listed_block,
+    occurs,
+    plain_block,
+    read_window,
+)
 from ..attention.online_softmax import Rows
 from ..cache.formats import Raw
-from ..cache.pages import PIECE, Chunk, locate
+from ..cache.pages import PIECE, Chunk, is_paged, locate
 from ..hardware import cta, fragments, mma, ptx
 from ..hardware.fragments import HALVES
+from ..splits.records import find_split
 from ..variant import Variant
 from .operands import DecodeOperands
-from .params import WARPS, AttendDecode
+from .params import PARTIAL_BYTES, WARPS, AttendDecode
 
 
 class WorkItem(NamedTuple):
-    batch: Int32
-    token: Int32  # in [B, T] flattened
+    token: Int32  # in [B, T] flattened; -1 for none
     kv_head: Int32
     first_head: Int32  # within the group
     split: Int32
+    splits: Int32
+    slot: Int32  # among all tokens' splits
 
 
 class Pieces(NamedTuple):
@@ -39,35 +49,42 @@ class Pieces(NamedTuple):
 
 
 def _this_work_item(p: AttendDecode) -> WorkItem:
-    index = cute.arch.block_idx()[0]
-    reciprocals = p.per_batch_row, p.per_token, p.per_list, p.per_warp_tile
-    batch, token, row, warp_tile = (ptx.divide_by(index, x) for x in reciprocals)
-    first_head = 16 * (warp_tile - row * (p.group + 15 >> 4))
-    return WorkItem(
-        batch, token, row - token * p.kv_heads, first_head, index - warp_tile * p.splits
-    )
+    """A split's heads are neighbours, so that memory serves their rows together."""
+    index, warp_tiles = cute.arch.block_idx()[0], p.group + 15 >> 4
+    slot, list_ = ptx.divide_by(index, p.per_split), ptx.divide_by(index, p.per_head)
+    token, split, splits, _ = find_split(p.splits, slot)
+    first_head = 16 * (index - list_ * warp_tiles)
+    return WorkItem(token, list_ - slot * p.kv_heads, first_head, split, splits, slot)
 
 
 class Kernel(DecodeOperands):
     threads = 32 * WARPS
-    ctas_per_sm = 0
+    ctas_per_sm, starts_early = 0, True
 
-    def __init__(self, variant: Variant) -> None:
+    def __init__(self, variant: Variant, plain: bool = False) -> None:
+        """Plain lists and large pages have shorter code of their own."""
         super().__init__(variant)
-        self.row_bytes = (
-            4 * self.head_dim + 16
-        )  # a warp's accumulators, then its row_max and row_sum
+        self.variant, self.plain = variant, plain
+        self.row_bytes = 4 * self.head_dim + 16  # accumulators, then the row_max and row_sum
+        self.resident = 3 if self.head_dim == 64 else 2
         self.warp_bytes = 16 * self.row_bytes
-        self.stages = min(
-            2, self.warp_bytes // self.stage_bytes
-        )  # with more, SMs end further apart
+        self.stages = min(2, self.warp_bytes // self.stage_bytes)  # with more, SMs end far apart
         self.shared_bytes = WARPS * self.warp_bytes
 
     @cute.jit
     def run(self, p: AttendDecode) -> None:
-        shared = cta.allocate_bytes(self.shared_bytes, 128)
+        shared, work_item = cta.allocate_bytes(self.shared_bytes, 128), _this_work_item(p)
+        if work_item.token >= 0:
+            own = p._replace(cache=self.at_head(p.cache, work_item.kv_head))
+            if is_plain(p.lists) & ~is_paged(p.small_pages):
+                Kernel(self.variant, plain=True).attend(own, work_item, shared)
+            else:
+                self.attend(own, work_item, shared)
+
+    @cute.jit
+    def attend(self, p: AttendDecode, work_item: WorkItem, shared: Int32) -> None:
         warp = cta.warp_number()
-        work_item, own = _this_work_item(p), shared + warp * self.warp_bytes
+        own = shared + warp * self.warp_bytes
         first, total = WARPS * work_item.split + warp, p.top_k << (p.block_shift - 4)
         pieces = self.begin(p, work_item, first, total, own)
         # All else waits until here, when the first pieces are on their way.
@@ -79,8 +96,8 @@ class Kernel(DecodeOperands):
                 self.walk(p, work_item, rows, pieces, own)
             cute.arch.cp_async_wait_group(0)  # the last fetches write zeros
             cute.arch.sync_warp()
-            first += 32 * WARPS * p.splits
-            more = first < total
+            first += 32 * WARPS * work_item.splits
+            more = first < self.live_pieces(p, work_item, total)
             if more:
                 pieces = self.begin(p, work_item, first, total, own)
         self.share(rows, own)
@@ -89,8 +106,10 @@ class Kernel(DecodeOperands):
 
     def load_sink(self, p: AttendDecode, work_item: WorkItem) -> Float32:
         head = cutlass.min(work_item.first_head + (cute.arch.thread_idx()[0] >> 3), p.group - 1)
-        head += (work_item.batch * p.kv_heads + work_item.kv_head) * p.group
-        return ptx.load_if(p.has_sinks != 0, p.sinks + 4 * Int64(head), Float32(-ptx.INF))
+        head += (
+            ptx.divide_by(work_item.token, p.per_batch_row) * p.kv_heads + work_item.kv_head
+        ) * p.group
+        return ptx.load_if(p.sinks != 0, p.sinks + 4 * Int64(head), Float32(-ptx.INF))
 
     def load_queries(self, p: AttendDecode, work_item: WorkItem) -> tuple[list[Int32], list[Any]]:
         """The warp tile as a left operand, and the factor for each half's scores."""
@@ -99,23 +118,50 @@ class Kernel(DecodeOperands):
         (low, a), (high, b) = (self.load_query(p, first + head, head < p.group) for head in heads)
         return [word for pair in zip(low, high, strict=True) for word in pair], [a, b]
 
-    @cute.jit
     def find_piece(self, p: AttendDecode, work_item: WorkItem, piece: Int32, total: Int32) -> Chunk:
         """Where a piece of the list's keys is in memory, with a count of 0 if it does not count."""
         entry = cutlass.min(piece, total - 1) >> (p.block_shift - 4)
-        entries = list_address(p, work_item.token * p.kv_heads + work_item.kv_head)
-        block = ptx.load(entries + 4 * entry)
-        key_start, visible = p.key_start[work_item.token], p.visible[work_item.token]
-        listed = (piece < total) & (block >= 0) & (block <= (visible - 1) >> p.block_shift)
+        row, window = work_item.token * p.kv_heads + work_item.kv_head, self.window(p, work_item)
+        if self.plain:
+            block = plain_block(p.lists, row, entry)
+        else:
+            block = listed_block(p.lists, row, entry, window.hidden >> p.block_shift)
         offset = ((block - entry) << p.block_shift) + PIECE * piece
-        count = ptx.select(listed, visible - offset, 0)
-        found = locate(p.cache.pages, Chunk(key_start + offset, count, work_item.kv_head), PIECE)
-        repeated = cutlass.Boolean(False)
-        for first in cutlass.range(0, p.top_k, 16, unroll=1):  # while the page is looked up
-            for i in range_constexpr(16):
-                earlier = entries + 4 * Int64(first) + 4 * i
-                repeated |= ptx.load_if(i < entry - first, earlier, Int32(-1)) == block
+        listed = (piece < total) & window.touches(block, p.block_shift)
+        count = ptx.select(listed, window.visible - offset, 0)
+        chunk = Chunk(p.key_start[work_item.token] + offset, count, Int32(0))
+        found = locate(p.cache.pages, chunk, PIECE)
+        # While the page is looked up.
+        repeated = (
+            occurs(p.lists, row, entry, block) if self.plain else is_repeat(p.lists, row, entry)
+        )
+        if not self.plain:
+            found = found.after(cutlass.min(cutlass.max(window.hidden - offset, 0), found.count))
         return found._replace(count=ptx.select(repeated, 0, found.count))
+
+    def window(self, p: AttendDecode, work_item: WorkItem) -> Window:
+        if self.plain:
+            return Window(Int32(0), p.visible[work_item.token])
+        return read_window(p.lists, p.visible, work_item.token)
+
+    def live_pieces(self, p: AttendDecode, work_item: WorkItem, total: Int32) -> Int32:
+        hidden, visible = self.window(p, work_item)
+        dense = (visible - (hidden >> p.block_shift << p.block_shift) + PIECE - 1) >> 4
+        return total if self.plain else ptx.select(p.lists.given != 0, total, dense)
+
+    @cute.jit
+    def request(self, p: AttendDecode, mine: Chunk, lanes: Int32, stage: Int32) -> Chunk:
+        """Fetch the piece of the lowest of some lanes, which learns how many of its keys exist."""
+        piece, count = self.take(mine, lanes), mine.count
+        if const_expr(self.plain):
+            self.fetch(p.cache, piece, stage)
+        elif is_paged(p.small_pages):
+            found = self.fetch_scattered(p, piece, stage)
+            count = ptx.select((lanes & -lanes) >> cute.arch.lane_idx() & 1 != 0, found, count)
+        else:
+            self.fetch(p.cache, piece, stage)
+        cute.arch.cp_async_commit_group()
+        return mine._replace(count=count)
 
     def take(self, mine: Chunk, lanes: Int32) -> Chunk:
         """The piece that the lowest of some lanes has found."""
@@ -146,11 +192,13 @@ class Kernel(DecodeOperands):
         self, p: AttendDecode, work_item: WorkItem, first: Int32, total: Int32, pipeline: Int32
     ) -> Pieces:
         """Find this warp's next 32 pieces, and fill the pipeline with the first of them."""
-        mine = self.find_piece(p, work_item, first + WARPS * p.splits * cute.arch.lane_idx(), total)
+        mine = self.find_piece(
+            p, work_item, first + WARPS * work_item.splits * cute.arch.lane_idx(), total
+        )
         waiting = cute.arch.vote_ballot_sync(mine.count > 0)
         ahead = waiting
         for stage in cutlass.range(self.stages, unroll=1):  # or later work is scheduled among it
-            self.fetch(p, self.take(mine, ahead), pipeline + stage * self.stage_bytes)
+            mine = self.request(p, mine, ahead, pipeline + stage * self.stage_bytes)
             ahead &= ahead - 1
         return Pieces(mine, waiting, ahead)
 
@@ -162,12 +210,12 @@ class Kernel(DecodeOperands):
         mine, waiting, ahead = pieces
         stage = pipeline
         while waiting != 0:
-            count, following = self.take(mine, waiting).count, self.take(mine, ahead)
+            count = self.take(mine, waiting).count
             cute.arch.cp_async_wait_group(self.stages - 1)
             cute.arch.sync_warp()
             keys, values = self.read_keys(stage), self.read_values(stage)
             cute.arch.sync_warp()
-            self.fetch(p, following, stage)
+            mine = self.request(p, mine, ahead, stage)
             scores = self.scores(query, factors, keys, count)
             online_softmax.weigh_scores(rows, scores, p.scale_log2)
             self.add_values(rows, fragments.round_weights(scores, self.dtype), values)
@@ -199,27 +247,28 @@ class Kernel(DecodeOperands):
         member, part = ptx.divide(cute.arch.thread_idx()[0], 8)
         warp_tiles = [shared + i * self.warp_bytes + member * self.row_bytes for i in range(WARPS)]
         states = [ptx.load_shared(at + 4 * self.head_dim, 2, Float32) for at in warp_tiles]
+        is_split = work_item.splits > 1
         row_max = softmax.largest([Float32(softmax.LOWEST), *(state[0] for state in states)])
         factors = [ptx.exp2(state[0] - row_max) for state in states]
         total = sum([factors[i] * states[i][1] for i in range(WARPS)])
-        share, lse = softmax.finish_row(row_max, total, ptx.select(p.splits > 1, -ptx.INF, sink))
+        share, lse = softmax.finish_row(row_max, total, ptx.select(is_split, -ptx.INF, sink))
         share *= scale
-        live, row = (
-            work_item.first_head + member < p.group,
-            work_item.token * p.kv_heads + work_item.kv_head,
-        )
-        row = Int64(row * p.group + work_item.first_head + member) * p.splits + work_item.split
+        live = work_item.first_head + member < p.group
+        head = work_item.kv_head * p.group + work_item.first_head + member
+        first_row = ptx.select(is_split, work_item.slot - work_item.split, work_item.token)
+        row = Int64(first_row * p.kv_heads * p.group + head * work_item.splits + work_item.split)
         for first in range_constexpr(0, self.head_dim, 32):
             parts = [ptx.load_shared(at + 4 * (first + 4 * part), 4, Float32) for at in warp_tiles]
             acc_o = [
                 share * sum([factors[w] * parts[w][i] for w in range(WARPS)]) for i in range(4)
             ]
             acc_o = [ptx.select(lse == -ptx.INF, 0.0, x) for x in acc_o]
-            element = row * self.head_dim + first + 4 * part
-            ptx.store_if(live & (p.splits > 1), p.partials + 4 * element, acc_o)
+            channel = first + 4 * part
+            element = row * self.head_dim + channel
+            ptx.store_if(live & is_split, p.partials + PARTIAL_BYTES * row + 4 * channel, acc_o)
             ptx.store_if(
-                live & (p.splits == 1), p.output + 2 * element, ptx.pack(self.query_dtype, acc_o)
+                live & ~is_split, p.output + 2 * element, ptx.pack(self.query_dtype, acc_o)
             )
         ptx.store_if(
-            live & (part == 0), ptx.select(p.splits > 1, p.partial_lse, p.lse) + 4 * row, [lse]
+            live & (part == 0), ptx.select(is_split, p.partial_lse, p.lse) + 4 * row, [lse]
         )

@@ -15,7 +15,8 @@ from cutlass import Float32, Int32, Int64, cute
 
 from ..attention import softmax
 from ..cache.formats import Raw
-from ..cache.pages import PIECE, Chunk
+from ..cache.pages import PIECE, Chunk, locate
+from ..cache.params import Cache
 from ..cache.reader import CacheReader, Place
 from ..hardware import fragments, ptx
 from ..variant import Variant
@@ -69,11 +70,20 @@ class DecodeOperands(CacheReader):
 
         return place
 
-    def fetch(self, p: AttendDecode, piece: Chunk, stage: Int32) -> None:
-        """Start copying a piece's keys and values, as one group of copies."""
+    def fetch(self, cache: Cache, piece: Chunk, stage: Int32, tokens: Int32 | None = None) -> None:
+        """Start copying a piece's keys and values."""
         for i, name in enumerate(("key", "value")):
-            self.fetch_piece(p.cache, name, piece, self._place(stage + i * self.tile_bytes))
-        cute.arch.cp_async_commit_group()
+            self.fetch_piece(cache, name, piece, self._place(stage + i * self.tile_bytes), tokens)
+
+    def fetch_scattered(self, p: AttendDecode, piece: Chunk, stage: Int32) -> Int32:
+        """The same from small pages. The keys that exist move up, and their number is returned."""
+        own = locate(p.small_pages, piece.after(cute.arch.lane_idx()), 1)
+        present = cute.arch.vote_ballot_sync(own.count > 0)
+        text, lane = "fns.b32 $0, $1, 0, $2;", cute.arch.lane_idx() + 1
+        [source] = ptx.asm(text, present, lane, outputs=[Int32], pure=True)
+        count, tokens = cute.arch.popc(present), cute.arch.shuffle_sync(own.first_key, source)
+        self.fetch(p.cache, piece._replace(count=count), stage, tokens)
+        return count
 
     def _read_row(self, tile: Int32, row: Int32, channels: int, at: Int32, lanes: int) -> list[Raw]:
         """Of `lanes` threads that take turns at `channels` of a row, this is number `at`."""

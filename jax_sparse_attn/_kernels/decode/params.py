@@ -2,51 +2,53 @@
 
 from typing import NamedTuple
 
-from ..cache.params import Cache
+from ..attention.params import Lists
+from ..cache.params import Cache, Pages
 from ..params import Address, Float, Int, Long, Table
+from ..splits.params import Splits
 
 WARPS = 4
-MAX_SPLITS = 32
+MERGED = 32  # splits at a time
+PARTIAL_BYTES = 512  # of a row, whatever H
 
 
 class AttendDecode(NamedTuple):
-    """One CTA takes 16 query heads of one token, and one split of its list."""
+    """One CTA takes 16 query heads of one token, and one split of its list. A tile is a token."""
 
     cache: Cache
+    small_pages: Pages  # if they are smaller than a piece; the cache then has none
+    splits: Splits
     query: Address
-    block_indices: Address
+    lists: Lists
     key_start: Table
     visible: Table
     sinks: Address
     output: Address
     lse: Address
-    partials: Address  # float32 [row, split, H], written instead; null for one split
-    partial_lse: Address  # [row, split]
-    per_batch_row: Long  # reciprocals of the number of CTAs for one of these
-    per_token: Long
-    per_list: Long
-    per_warp_tile: Long
+    partials: Address  # float32; [N, splits, 128] for each token that has several
+    partial_lse: Address  # [N, splits]
+    per_batch_row: Long  # reciprocals: of T, and of the CTAs for a split and for a key-value head
+    per_split: Long
+    per_head: Long
     kv_heads: Int
     group: Int
     top_k: Int
     block_shift: Int
-    splits: Int
-    has_sinks: Int
     scale_log2: Float
     scale_factor: Address
 
 
 class MergeSplits(NamedTuple):
-    """One warp merges one row's splits."""
+    """A warp merges one row's splits at a time."""
 
+    splits: Splits
     partials: Address
     partial_lse: Address
     sinks: Address
     output: Address
     lse: Address
-    rows: Int
-    queries: Int
+    places: Int
+    per_place: Long  # reciprocals of N and of T
+    per_batch_row: Long
     heads: Int
     head_dim: Int
-    splits: Int
-    has_sinks: Int

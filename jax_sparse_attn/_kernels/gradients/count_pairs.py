@@ -1,13 +1,14 @@
 """Count list entries into buckets. One thread takes one entry.
 
 Packed sequences start anywhere, so blocks have no dense numbering. A bucket is found by hashing its
-block's first key slot, with linear probing.
+block's first key slot. Only overlapping sequences, which no `Packing` method makes, fill the table.
 """
 
 import cutlass
-from cutlass import Int32, Uint32, cute
+from cutlass import Int32, cute
 
-from ..attention.lists import list_entry
+from ..attention.buckets import find_bucket
+from ..attention.lists import is_repeat, listed_block, read_window
 from ..hardware import ptx
 from ..hardware.cta import PerThread
 from .params import BUCKET_WORDS, Bucket, CountPairs
@@ -20,38 +21,22 @@ class Kernel(PerThread):
         slot, entry = ptx.divide(ptx.thread_in_grid(), p.top_k)
         if slot < p.slots:
             where = locate_slot(p, slot)
-            block, visible = list_entry(p, where.row, entry), p.visible[where.token]
-            counts = (block >= 0) & (block <= (visible - 1) >> p.block_shift)
-            for earlier in cutlass.range(entry, unroll=4):
-                counts &= list_entry(p, where.row, earlier) != block
+            window = read_window(p.lists, p.visible, where.token)
+            block = listed_block(p.lists, where.row, entry, window.hidden >> p.block_shift)
+            counts = window.touches(block, p.block_shift)
+            if counts:
+                counts = ~is_repeat(p.lists, where.row, entry)
             bucket, rank = Int32(-1), Int32(0)
             if counts:
                 offset = block << p.block_shift
                 first_key = p.key_start[where.token] + offset
                 name = 1 + where.head_row * p.keys + ptx.divide(first_key, p.keys)[1]
-                bucket = self.find_bucket(p, ptx.divide(slot, p.l2_group_slots)[0], name)
+                first = ptx.divide(slot, p.l2_group_slots)[0] * p.l2_group_buckets
+                bucket = find_bucket(p.buckets, BUCKET_WORDS, first, p.l2_group_buckets, name)
                 if bucket >= 0:
-                    keys = cutlass.min(visible - offset, Int32(1) << p.block_shift)
+                    keys = cutlass.min(window.visible - offset, Int32(1) << p.block_shift)
                     rank = self.join(p, bucket * BUCKET_WORDS, first_key, keys)
             ptx.store_if(True, ptx.address_of(p.places, 2 * ptx.thread_in_grid()), [bucket, rank])
-
-    @cute.jit
-    def find_bucket(self, p: CountPairs, l2_group: Int32, name: Int32) -> Int32:
-        """Only sequences that overlap, which no `Packing` method makes, can fill the table."""
-        mixed = Uint32(name) * Uint32(0x9E3779B1)
-        mixed = (mixed ^ (mixed >> 15)) * Uint32(0x85EBCA6B)
-        at = ptx.divide(mixed >> 1, p.l2_group_buckets)[1]
-        found, tries = Int32(-1), p.l2_group_buckets
-        while (found < 0) & (tries > 0):
-            bucket = l2_group * p.l2_group_buckets + Int32(at)
-            word = bucket * BUCKET_WORDS + Bucket.NAME
-            owner = p.buckets[word]  # a name never changes, so only a zero can be stale
-            if owner == 0:
-                owner = cute.arch.atomic_cas(p.buckets.iterator + word, cmp=Int32(0), val=name)
-            found = ptx.select((owner == 0) | (owner == name), bucket, -1)
-            at = ptx.select(at + 1 < p.l2_group_buckets, at + 1, 0)
-            tries -= 1
-        return found
 
     @cute.jit
     def join(self, p: CountPairs, words: Int32, first_key: Int32, keys: Int32) -> Int32:

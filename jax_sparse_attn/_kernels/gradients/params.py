@@ -7,6 +7,7 @@ there. Float32 sums are rows in the order of slots, laid out as in hardware/frag
 
 from typing import NamedTuple
 
+from ..attention.params import Lists
 from ..params import Address, Float, Int, Table
 
 BUCKET_WORDS, L2_GROUP_WORDS, PAIR_WORDS, WORK_ITEM_WORDS = 8, 4, 4, 8
@@ -49,7 +50,7 @@ class Plan(NamedTuple):
 class CountPairs(NamedTuple):
     """Finds the bucket of each entry that counts, and the entry's rank in it."""
 
-    block_indices: Address  # [B, T, K, top_k]
+    lists: Lists
     key_start: Table  # [B, T]
     visible: Table  # [B, T]
     buckets: Table  # [L2 group, bucket, BUCKET_WORDS]: a hash table for each L2 group
@@ -84,7 +85,7 @@ class PlanItems(NamedTuple):
 class PlacePairs(NamedTuple):
     """Writes each entry's pair at its rank in its bucket."""
 
-    block_indices: Address
+    lists: Lists
     visible: Table
     buckets: Table
     places: Table

@@ -2,12 +2,12 @@
 
 from cutlass import cute
 
-from ..attention.lists import list_entry
+from ..attention.lists import listed_block, read_window
 from ..hardware import ptx
 from ..hardware.cta import PerThread
 from .params import BUCKET_WORDS, PAIR_WORDS, Bucket, PlacePairs
 from .slots import locate_slot
-from .work_items import Row
+from .work_items import Row, pack_limit
 
 
 class Kernel(PerThread):
@@ -19,7 +19,9 @@ class Kernel(PerThread):
             bucket, rank = ptx.load_words_if(True, ptx.address_of(p.places, 2 * number), 2)
             if bucket >= 0:
                 where = locate_slot(p, slot)
-                limit = p.visible[where.token] - (list_entry(p, where.row, entry) << p.block_shift)
+                hidden, visible = read_window(p.lists, p.visible, where.token)
+                block = listed_block(p.lists, where.row, entry, hidden >> p.block_shift)
+                limit = pack_limit(*[x - (block << p.block_shift) for x in (hidden, visible)])
                 sums = ptx.select(p.per_entry != 0, number, slot)
                 first_row = Row(limit, where.row * p.group, slot * p.group, sums * p.group)
                 pair = p.buckets[bucket * BUCKET_WORDS + Bucket.FIRST_PAIR] + rank

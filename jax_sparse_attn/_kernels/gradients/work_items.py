@@ -6,6 +6,7 @@ items are claimed L2 group by L2 group, so that all CTAs work on queries and sum
 
 from typing import NamedTuple
 
+import cutlass
 from cutlass import Int32, cute, range_constexpr
 
 from ..hardware import ptx
@@ -28,10 +29,24 @@ class WorkItem(NamedTuple):
 class Row(NamedTuple):
     """One query head of a pair. The table of pairs holds each one's first row."""
 
-    limit: Int32  # it sees this many keys from the block's first; 0 for padding
+    limit: Int32  # `pack_limit` of the block's keys that it sees; 0 for padding
     query: Int32  # in the queries flattened to [rows, H]
     statistics: Int32
     sums: Int32
+
+
+def pack_limit(hidden: Int32, visible: Int32) -> Int32:
+    """It is at least `unbroken(n)` if the row sees all of the block's first n keys."""
+    hidden, visible = cutlass.max(hidden, 0), cutlass.min(visible, 128)
+    return ptx.select(hidden == 0, unbroken(visible), hidden << 8) | visible
+
+
+def unbroken(keys: Int32) -> Int32:
+    return keys << 16
+
+
+def unpack_limit(limit: Int32) -> tuple[Int32, Int32]:
+    return limit >> 8 & 255, limit & 255
 
 
 @cute.jit

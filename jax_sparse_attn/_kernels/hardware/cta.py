@@ -5,6 +5,7 @@ from typing import Any
 from cutlass import Int32, Uint8, cute
 from cutlass.memory import SmemAllocator
 
+from ..variant import capability
 from . import ptx
 
 
@@ -16,7 +17,7 @@ class PerThread(ptx.Static):
     shared_bytes = 0
 
     def __init__(self, variant: Any) -> None:
-        self.dtype = variant.dtype and ptx.DTYPES[variant.dtype]
+        self.dtype, self.arch = variant.dtype and ptx.DTYPES[variant.dtype], variant.arch
 
 
 WARPGROUP = 4  # warps
@@ -31,6 +32,25 @@ def allocate_bytes(size: int, alignment: int) -> Int32:
     """The address of the CTA's shared memory."""
     layout = cute.make_layout(size)
     return ptx.address_of(SmemAllocator().allocate_tensor(Uint8, layout, byte_alignment=alignment))
+
+
+def prefix_sum(value: Int32, scratch: Int32, warps: int) -> tuple[Int32, Int32]:
+    """The sum over lower threads, and over the CTA. `scratch` has a word for each warp."""
+    before, own = ptx.warp_prefix_sum(value)
+    lane, warp = cute.arch.lane_idx(), warp_number()
+    ptx.store_shared(scratch + 4 * warp, [own])
+    cute.arch.sync_threads()
+    totals = ptx.select(lane < warps, ptx.load_shared(scratch + 4 * (lane & warps - 1))[0], 0)
+    cute.arch.sync_threads()
+    earlier, total = ptx.warp_prefix_sum(totals)
+    return before + cute.arch.shuffle_sync(earlier, warp), total
+
+
+def await_earlier_grid(arch: str) -> None:
+    """Wait for the last launch's results, and let the next launch start."""
+    if capability(arch) >= 90:
+        ptx.asm("griddepcontrol.wait;")
+        ptx.asm("griddepcontrol.launch_dependents;")
 
 
 def publish_barriers() -> None:

@@ -110,11 +110,18 @@ def load(address: Int64, kind: type = Int32, width: str = "b32") -> Any:
     return asm(f"ld.global.nc.{width} $0, [$1];", address, outputs=[kind], pure=True)[0]
 
 
-def load_if(condition: Any, address: Int64, default: Any, kind: str = "b32") -> Any:
-    """Read up to 32 bits, or give `default` without touching memory."""
-    read = f"mov.b32 $0, $3; @p ld.global.{kind} $0, [$2];"
+def load_if(
+    condition: Any, address: Int64, default: Any, kind: str = "b32", pure: bool = False
+) -> Any:
+    """Read up to 32 bits, or give `default` without touching memory. `pure` is as for `load`."""
+    read = f"mov.b32 $0, $3; @p ld.global{'.nc' * pure}.{kind} $0, [$2];"
     text = f"{{ .reg .pred p; setp.ne.b32 p, $1, 0; {read} }}"
-    return asm(text, condition, address, default, outputs=[type(default)])[0]
+    return asm(text, condition, address, default, outputs=[type(default)], pure=pure)[0]
+
+
+def load_optional(array: Int64, index: Int32 | int, default: Any = 0) -> Int32:
+    """One of an operand's int32 values, or `default` if its address is null."""
+    return load_if(array != 0, array + 4 * Int64(index), Int32(default), pure=True)
 
 
 def load_factor(address: Int64, index: Int32 | int = 0) -> Float32:

@@ -12,7 +12,7 @@ from typing import Any
 from cutlass import Float32, Int32, Int64, cute
 
 from ..attention import masks, online_softmax
-from ..gradients.work_items import Row, WorkItem
+from ..gradients.work_items import Row, WorkItem, unpack_limit
 from ..hardware import fragments, ptx
 from ..hardware.fragments import HALVES
 from .params import IndexLoss
@@ -53,7 +53,8 @@ def normalize(p: IndexLoss, teacher: cute.Tensor, logits: cute.Tensor, rows: lis
     """Make them p and log2(q), which are 0 and -inf for hidden keys."""
     lse = _numbers(p.student_lse, [row.query for row in rows])
     scale_log2 = ptx.times_factor(p.student_scale_log2, p.index_scale_factor)
-    share, limits = 1.0 / Float32(p.teacher_heads), [row.limit for row in rows]
+    share = 1.0 / Float32(p.teacher_heads)
+    hidden, limits = zip(*(unpack_limit(row.limit) for row in rows), strict=True)
     biases = [-ptx.LOG2_E * x for x in lse]
     biases = online_softmax.biases_from_lse(logits, scale_log2, biases)
     for i in range(cute.size(teacher)):
@@ -61,6 +62,16 @@ def normalize(p: IndexLoss, teacher: cute.Tensor, logits: cute.Tensor, rows: lis
         logits[i] = logits[i] * scale_log2 + biases[i // 2 % 2]
     masks.hide_columns(teacher, limits, Int32(0), 0.0)
     masks.hide_columns(logits, limits, Int32(0), -ptx.INF)
+    _hide_before_windows(teacher, logits, hidden)
+
+
+@cute.jit
+def _hide_before_windows(
+    teacher: cute.Tensor, logits: cute.Tensor, hidden: Sequence[Int32]
+) -> None:
+    if cute.arch.vote_any_sync(hidden[0] | hidden[1] != 0):
+        masks.hide_first_columns(teacher, hidden, 0.0)
+        masks.hide_first_columns(logits, hidden, -ptx.INF)
 
 
 def write_losses(p: IndexLoss, teacher: cute.Tensor, logits: cute.Tensor, rows: list[Row]) -> None:

@@ -30,8 +30,9 @@ class Kernel(Products):
             ]
             found = read_gathered_tile(p, gathered_tile, end, first_row + (lane & 15), Int32(0))
             sources = found.source(p, first_row + (lane & 15))
+            own = p._replace(cache=self.at_head(p.cache, kv_head))
             query = self.begin(
-                p.cache, p.query, tiles, sources, Chunk(first_key, Int32(CHUNK), kv_head)
+                own.cache, p.query, tiles, sources, Chunk(first_key, Int32(CHUNK), kv_head)
             )
             rows = online_softmax.empty_rows(self.head_dim)
             live = partials.live_rows(p, first_row, found.pairs)
@@ -39,7 +40,7 @@ class Kernel(Products):
                 chunk = Chunk(first_key + done, Int32(CHUNK), kv_head)
                 after = Chunk(chunk.first_key + CHUNK, self.block_size - CHUNK - done, kv_head)
                 self.attend(
-                    p, tiles, rows, query, (chunk, after), live, [Int32(CHUNK)] * 2, Int32(0)
+                    own, tiles, rows, query, (chunk, after), live, [Int32(CHUNK)] * 2, Int32(0)
                 )
             results = [online_softmax.normalizer(rows.row_max[h], rows.row_sum[h]) for h in HALVES]
             row = (gathered_tile - first) * ROWS + first_row

@@ -5,6 +5,8 @@ the arithmetic of a chunk that none of its rows wants. attention/products_portab
 pipeline.
 """
 
+import functools
+
 import cutlass
 from cutlass import Int32, cute
 
@@ -14,8 +16,8 @@ from ..attention.products_portable import CHUNK, ROWS, Products, uniform
 from ..cache.pages import PIECE, Chunk
 from ..hardware import cta, ptx
 from ..hardware.fragments import HALVES
-from .params import HOLES_SHIFT, ROUND_WORDS, AttendTiles
-from .tiles import Span, locate_tile, read_span
+from .params import HAS_EDGE, HOLES_SHIFT, ROUND_WORDS, AttendTiles
+from .tiles import Span, complete_step, locate_tile, read_span, step_stride
 from .warp_tile import WarpTile, make_warp_tile
 
 STEP_WORDS = 4  # the block, its extent, and the consumer's mask
@@ -33,7 +35,8 @@ class Kernel(Products):
                 span = Span(*map(uniform, read_span(p, tile, begin)))
                 rows = online_softmax.empty_rows(self.head_dim)
                 if span.steps > 0:
-                    self.walk(p, tiles, warp_tile, span, rows)
+                    cache = self.at_head(p.cache, span.kv_head)
+                    self.walk(p._replace(cache=cache), tiles, warp_tile, span, rows)
                 warp_tile.merge(p, span, rows, ROWS, self.dtype)
                 warp_tile.finish(p, span, rows, self)
                 begin = span.end
@@ -48,25 +51,30 @@ class Kernel(Products):
             p.steps, (span.first_slot + span.begin) * p.top_k * STEP_WORDS + lane
         )
         word = ptx.load_if(lane < STEP_WORDS, address, Int32(0))
+        word = complete_step(p, span, word, Int32(0), self.block_size)
         token, head = ptx.divide(warp_tile.first_row + (lane & 15), p.group)
         row = ((span.first_query + token) * p.kv_heads + span.kv_head) * p.group + head
         sources = ptx.select(token < span.end, row, -1)
         query = self.begin(p.cache, p.query, tiles, sources, self.first_chunk(span, word))
         for step in cutlass.range(span.steps, unroll=1):
-            address += 4 * STEP_WORDS
+            address += 4 * step_stride(p, STEP_WORDS)
             following = ptx.load_if(
                 (lane < STEP_WORDS) & (step + 1 < span.steps), address, Int32(0)
             )
+            following = complete_step(p, span, following, step + 1, self.block_size)
             wanted = warp_tile.wanted(*[cute.arch.shuffle_sync(word, i) for i in (2, 3)])
             block = self.first_chunk(span, word)
             for done in cutlass.range(0, block.count, CHUNK, unroll=1):
                 chunk, after = block.after(done), block.after(done + CHUNK)
                 if after.count <= 0:
                     after = self.first_chunk(span, following)
-                limits = [keys - (chunk.first_key - span.key_start) for keys in visible]
+                first_key = chunk.first_key - span.key_start
+                limits = [keys - first_key for keys in visible]
                 seen = [wanted[half] & (limits[half] > 0) for half in HALVES]
-                holes = cute.arch.shuffle_sync(word, 1) >> (HOLES_SHIFT + done // PIECE) & 15
-                self.attend(p, tiles, rows, query, (chunk, after), seen, limits, holes)
+                holes = cute.arch.shuffle_sync(word, 1) >> (HOLES_SHIFT + done // PIECE)
+                holes &= HAS_EDGE | 15
+                hidden = functools.partial(warp_tile.hidden, p, span, first_key)
+                self.attend(p, tiles, rows, query, (chunk, after), seen, limits, holes, hidden)
             word = following
 
     def first_chunk(self, span: Span, word: Int32) -> Chunk:

@@ -230,7 +230,9 @@ class Kernel:
             first = received
             while self.receive(consumer, received) >= 0:
                 first_key = self.width * ((received - first) & self.parts - 1)
-                self.softmax(p, consumer, first_key, warp_tiles, addresses, rows, visible)
+                self.softmax(
+                    p, (feed, turn), consumer, first_key, warp_tiles, addresses, rows, visible
+                )
                 tmem.hand_over(consumer.handoff)
                 received += 1
             # The next span's accumulators are not written before this warp has sent its first
@@ -271,6 +273,7 @@ class Kernel:
     def softmax(
         self,
         p: AttendTiles,
+        span: tuple[Feed, Int32],
         consumer: Consumer,
         first_key: Int32,
         warp_tiles: list[WarpTile],
@@ -291,7 +294,10 @@ class Kernel:
         wanted = [warp_tile.wanted(low, high) for warp_tile in warp_tiles]
         for i in WARP_TILES:
             limits = [keys - block * size - first_key for keys in visible[i]]
-            online_softmax.prepare_step(rows[i], scores[i], wanted[i], limits, holes, p.scale_log2)
+            hidden = span[0].hidden(p, span[1], warp_tiles[i], block * size + first_key)
+            online_softmax.prepare_step(
+                rows[i], scores[i], wanted[i], limits, holes, p.scale_log2, hidden
+            )
 
         def write(keys: range) -> None:
             dtype = self.products.values.dtype

@@ -38,7 +38,7 @@ PIPELINE_BYTES = 128 * 1024  # more would shrink L1, which bounds the partial re
 
 class Kernel:
     threads = 128 * (CONSUMERS + 1)
-    ctas_per_sm = 1
+    ctas_per_sm, starts_early = 1, True
 
     def __init__(self, variant: Variant) -> None:
         assert variant.family
@@ -78,7 +78,7 @@ class Kernel:
             if steps == 0:
                 query_pipeline.release(turn)
             for step in cutlass.range(steps, unroll=1):
-                self.step(p, feed, block_turn, warp_tile, rows, visible, step == steps - 1)
+                self.step(p, feed, turn, block_turn, warp_tile, rows, visible, step == steps - 1)
                 block_turn += 2
             span = feed.read_span(turn)  # again, rather than held in registers all the while
             feed.span_pipeline.release(turn)
@@ -92,6 +92,7 @@ class Kernel:
         self,
         p: AttendTiles,
         feed: Feed,
+        span_turn: Int32,
         turn: Int32,
         warp_tile: WarpTile,
         rows: Rows,
@@ -118,7 +119,8 @@ class Kernel:
                 query_pipeline.release(0)
             limits = [keys - block * products.block_size for keys in visible]
             wanted = warp_tile.wanted(low, high)
-            online_softmax.softmax_step(rows, scores, wanted, limits, holes, p.scale_log2)
+            hidden = feed.hidden(p, span_turn, warp_tile, block * products.block_size)
+            online_softmax.softmax_step(rows, scores, wanted, limits, holes, p.scale_log2, hidden)
             weights = fragments.round_weights(scores, products.values.dtype)
             pipeline.wait_full(turn + 1)
             value = feed.tile(turn + 1, products)

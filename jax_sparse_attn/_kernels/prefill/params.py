@@ -2,20 +2,26 @@
 
 from typing import NamedTuple
 
+from ..attention.params import Lists
 from ..cache.params import Cache, Pages
 from ..params import Address, Float, Int, Table, TensorMap
 
 HOLES_SHIFT = 16  # an extent is the keys to load, plus the holes among them shifted by this
-SPAN_WORDS = 4  # steps, the token after the span, the sequence's first key, unused
+HAS_EDGE = -(2**31)  # and plus this if a window starts within the block
+SPAN_WORDS = 4  # steps, the token after the span, the sequence's first key, the most hidden keys
 GATHERED_TILE_WORDS = 4  # first key, key-value head, pairs, whether it is its bucket's first
 ROUND_WORDS = 2  # first tile, first gathered tile
 
 
 class PlanTiles(NamedTuple):
-    """Splits each tile's lists into steps and strays."""
+    """Splits each tile's lists into steps and strays.
+
+    Without lists, a span's steps are consecutive blocks. Only the first is written, with the keys
+    that the span sees in place of its extent, and top_k is 1.
+    """
 
     pages: Pages
-    block_indices: Address  # [B, T, K, top_k]
+    lists: Lists
     key_start: Table  # [B, T]: the sequence's first row in the keys flattened to [rows, K, H]
     visible: Table  # [B, T]: how many of the sequence's keys the query may see
     spans: Table  # [token, SPAN_WORDS], written at each span's first token
@@ -23,9 +29,14 @@ class PlanTiles(NamedTuple):
     stray_count: Table  # [token]
     strays: Table  # [token, top_k]: buckets
     bucket_size: Table  # [L2 group, bucket], zero on entry
-    bucket_key: Table  # [L2 group, bucket]: the block's first row in the flattened keys
+    bucket_key: Table  # the same: 1 + the block's first row in the flattened keys
+    only_round: (
+        Table  # `rounds` and then `tile_counter`, where there are no strays to plan; or null
+    )
     queries: Int  # T
-    keys: Int  # S
+    row_stride: Int  # keys from a batch row's first to the next one's
+    buckets: Int  # per L2 group
+    hashes: Int  # whether they are fewer than a batch row's blocks
     kv_heads: Int
     top_k: Int
     block_shift: Int  # log2(block_size)
@@ -42,7 +53,7 @@ class PlanBuckets(NamedTuple):
 
     bucket_size: Table
     bucket_gathered_tile: Table  # [L2 group, bucket]
-    l2_group_gathered_tile: Table  # [L2 group]: receives the number of gathered tiles
+    l2_group_gathered_tile: Table  # [L2 group]: zero on entry; receives their number
     buckets: Int  # per L2 group
     consumer_tokens: Int
 
@@ -104,12 +115,13 @@ class AttendTiles(NamedTuple):
     cache: Cache
     query_map: TensorMap
     query: Address
-    sinks: Address  # float32 [B, N]
+    sinks: Address  # float32 [B, N], or null
     output: Address
     lse: Address
     partials: Address
     partial_lse: Address
     visible: Table
+    hidden: Address
     this_round: Table
     tile_counter: Table  # zero on entry
     spans: Table
@@ -123,6 +135,7 @@ class AttendTiles(NamedTuple):
     consumer_tokens: Int
     first_tile: Int
     head_tiles: Int
+    is_dense: Int  # there are no lists
     wide_partials: Int
     scale_log2: Float
     scale_factor: Address

@@ -1,41 +1,30 @@
-"""Number the gathered tiles of each L2 group, bucket by bucket. One CTA scans one group."""
+"""Number the gathered tiles of each L2 group. A CTA takes some of its buckets, in order."""
 
-from cutlass import Int32, cute, range_constexpr
-from cutlass.memory import SmemAllocator
+from cutlass import Int32, cute
 
-from ..hardware import ptx
-from ..variant import Variant
+from ..hardware import cta, ptx
+from ..hardware.cta import PerThread
 from .params import PlanBuckets
 
-WARPS = 8
+WARPS = PerThread.threads // 32
 
 
-class Kernel:
-    threads = 32 * WARPS
-    ctas_per_sm = 0
-    shared_bytes = 4 * WARPS
-
-    def __init__(self, variant: Variant) -> None:
-        pass
+class Kernel(PerThread):
+    shared_bytes = 4 * WARPS + 4
 
     @cute.jit
     def run(self, p: PlanBuckets) -> None:
-        thread, l2_group = cute.arch.thread_idx()[0], cute.arch.block_idx()[0]
-        warp_totals = SmemAllocator().allocate_tensor(Int32, cute.make_layout(WARPS))
-        total = Int32(0)
-        for first in range(0, p.buckets, self.threads):
-            inside, bucket = first + thread < p.buckets, l2_group * p.buckets + first + thread
-            pairs = ptx.load_if(inside, ptx.address_of(p.bucket_size, bucket), Int32(0))
-            gathered_tiles = ptx.divide(pairs + p.consumer_tokens - 1, p.consumer_tokens)[0]
-            before, warp_total = ptx.warp_prefix_sum(gathered_tiles)
-            warp_totals[thread >> 5] = warp_total
-            cute.arch.sync_threads()
-            before += total
-            for warp in range_constexpr(WARPS):
-                before += ptx.select(warp < thread >> 5, warp_totals[warp], 0)
-                total += warp_totals[warp]
-            cute.arch.sync_threads()
-            if inside:
-                p.bucket_gathered_tile[bucket] = before
-        if thread == 0:
-            p.l2_group_gathered_tile[l2_group] = total
+        scratch, thread = cta.allocate_bytes(self.shared_bytes, 16), cute.arch.thread_idx()[0]
+        ctas = ptx.divide(p.buckets + self.threads - 1, self.threads)[0]
+        l2_group, part = ptx.divide(cute.arch.block_idx()[0], ctas)
+        own = part * self.threads + thread
+        inside, bucket = own < p.buckets, l2_group * p.buckets + own
+        pairs = ptx.load_if(inside, ptx.address_of(p.bucket_size, bucket), Int32(0))
+        gathered_tiles = ptx.divide(pairs + p.consumer_tokens - 1, p.consumer_tokens)[0]
+        before, total = cta.prefix_sum(gathered_tiles, scratch, WARPS)
+        if (thread == 0) & (total > 0):
+            first = cute.arch.atomic_add(p.l2_group_gathered_tile.iterator + l2_group, total)
+            ptx.store_shared(scratch + 4 * WARPS, [first])
+        cute.arch.sync_threads()
+        if pairs > 0:
+            p.bucket_gathered_tile[bucket] = ptx.load_shared(scratch + 4 * WARPS)[0] + before

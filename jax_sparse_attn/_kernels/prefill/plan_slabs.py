@@ -40,7 +40,7 @@ class Kernel:
             p.gathered_tile_queries[gathered_tile * p.consumer_tokens + place] = head_row * p.group
             if place == 0:
                 pairs = cutlass.min(p.consumer_tokens, p.bucket_size[bucket] - rank)
-                words = [p.bucket_key[bucket], tile.kv_head, pairs, Int32(rank == 0)]
+                words = [p.bucket_key[bucket] - 1, tile.kv_head, pairs, Int32(rank == 0)]
                 ptx.store_if(
                     True,
                     ptx.address_of(p.gathered_tiles, gathered_tile * GATHERED_TILE_WORDS),

@@ -1,5 +1,6 @@
 """The producer side of a tile kernel with TMA: claim tiles, announce spans, load what they need."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import cutlass
@@ -17,7 +18,8 @@ from ..hardware.swizzle import SWIZZLE_CHANNELS
 from ..hardware.tma import load_box
 from ..variant import Tiling
 from .params import ROUND_WORDS, AttendTiles
-from .tiles import Span, locate_tile, read_span
+from .tiles import Span, complete_step, dense_keys, locate_tile, read_span, step_stride
+from .warp_tile import WarpTile
 
 uniform = cute.arch.make_warp_uniform
 SPAN_STAGES = 4
@@ -54,6 +56,12 @@ class Feed(NamedTuple):
     def read_span(self, turn: Int32) -> Span:
         stage = self.span_pipeline.stage(turn)
         return Span(*(self.spans[i, stage] for i in range(len(Span._fields))))
+
+    def hidden(
+        self, p: AttendTiles, turn: Int32, warp_tile: WarpTile, first_key: Int32
+    ) -> Callable[[], list[Int32]]:
+        """For `online_softmax.prepare_step`: few steps need it, so it is not held in registers."""
+        return lambda: warp_tile.hidden(p, self.read_span(turn), first_key)
 
     def await_steps(self, turn: Int32) -> Int32:
         """Wait for a span, and return its number of steps."""
@@ -143,9 +151,11 @@ def _load_tile(
 
 
 def _step_keys(p: AttendTiles, feed: Feed, span: Span, step: Int32, block_size: int) -> Chunk:
-    address = ptx.address_of(p.steps, _first_step(p, feed, span) + step * feed.steps.shape[0])
-    block, extent = map(uniform, ptx.load_words_if(True, address, 2))
-    return span.step_keys(block, extent, block_size)
+    at = _first_step(p, feed, span) + step * step_stride(p, feed.steps.shape[0])
+    block, extent = map(uniform, ptx.load_words_if(True, ptx.address_of(p.steps, at), 2))
+    dense = dense_keys(span, block, extent, step, block_size)[1]
+    pairs = zip(dense, span.step_keys(block, extent, block_size), strict=True)
+    return Chunk(*(ptx.select(p.is_dense != 0, *pair) for pair in pairs))
 
 
 @cute.jit
@@ -155,9 +165,10 @@ def _load_steps(p: AttendTiles, feed: Feed, span: Span, turn: Int32, tiles: Cons
     at = _first_step(p, feed, span) + lane
     word = ptx.load_if((lane < words) & (span.steps > 0), ptx.address_of(p.steps, at), Int32(0))
     for step in cutlass.range(span.steps, unroll=1):
-        at += words
+        at += step_stride(p, words)
         more = (lane < words) & (step + 1 < span.steps)
         following = ptx.load_if(more, ptx.address_of(p.steps, at), Int32(0))
+        word = complete_step(p, span, word, step, tiles.block_size)
         block, extent = [cute.arch.shuffle_sync(word, i) for i in (0, 1)]
         parts = locate_parts(
             p.cache.pages, span.step_keys(block, extent, tiles.block_size), tiles.block_size

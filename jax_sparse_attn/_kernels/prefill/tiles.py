@@ -1,13 +1,13 @@
-"""Where a tile lies in the queries, and its spans."""
+"""Where a tile lies in the queries, and its spans and their steps."""
 
 from typing import NamedTuple
 
 import cutlass
-from cutlass import Int32
+from cutlass import Constexpr, Int32, cute
 
-from ..cache.pages import Chunk
-from ..hardware.ptx import divide
-from .params import SPAN_WORDS, AttendTiles, PlanSlabs, PlanTiles
+from ..cache.pages import Chunk, find_holes
+from ..hardware.ptx import divide, select
+from .params import HAS_EDGE, HOLES_SHIFT, SPAN_WORDS, AttendTiles, PlanSlabs, PlanTiles
 
 
 class Tile(NamedTuple):
@@ -51,3 +51,32 @@ def read_span(p: AttendTiles, tile: Tile, begin: Int32) -> Span:
     steps, end, key_start = (p.spans[(tile.first_slot + begin) * SPAN_WORDS + i] for i in range(3))
     where = tile.batch, tile.kv_head, tile.first_query, tile.first_slot
     return Span(steps, begin, end, *where, key_start)
+
+
+def dense_keys(
+    span: Span, first: Int32, keys: Int32, step: Int32, size: int
+) -> tuple[Int32, Chunk]:
+    """Without lists: a step's block and its keys, given the two words that the first step has."""
+    block = first + step
+    return block, span.step_keys(block, cutlass.min(keys - block * size, size), size)
+
+
+def step_stride(p: AttendTiles, words: int) -> Int32:
+    """In the table of steps."""
+    return select(p.is_dense != 0, 0, Int32(words))
+
+
+@cute.jit
+def complete_step(p: AttendTiles, span: Span, word: Int32, step: Int32, size: Constexpr) -> Int32:
+    """Lane i gives word i of what the table holds for a step, and gets word i of the step."""
+    if (p.is_dense != 0) & (step < span.steps):
+        first, keys = [cute.arch.shuffle_sync(word, i) for i in (0, 1)]
+        block, chunk = dense_keys(span, first, keys, step, size)
+        hidden, lane = (
+            p.spans[(span.first_slot + span.begin) * SPAN_WORDS + 3],
+            cute.arch.lane_idx(),
+        )
+        extent = chunk.count | find_holes(p.cache.pages, chunk) << HOLES_SHIFT
+        extent |= select(block * size < hidden, Int32(HAS_EDGE), 0)
+        word = select(lane == 0, block, select(lane == 1, extent, word))
+    return word

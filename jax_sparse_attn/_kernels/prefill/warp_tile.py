@@ -58,6 +58,12 @@ class WarpTile(NamedTuple):
         addresses = [ptx.address_of(p.visible, span.first_query + token) for token in tokens]
         return [ptx.load_if(live[half], addresses[half], Int32(0)) for half in HALVES]
 
+    def hidden(self, p: AttendTiles, span: Span, first_key: Int32) -> list[Int32]:
+        """How many keys from the sequence's `first_key` on lie before the row's window."""
+        tokens, _, live = self._locate(p, span)
+        addresses = [p.hidden + 4 * Int64(span.first_query + token) for token in tokens]
+        return [ptx.load_if(live[half], addresses[half], Int32(0)) - first_key for half in HALVES]
+
     def wanted(self, low: Int32, high: Int32) -> list[Boolean]:
         """Whether the row wants a step, given two words of the consumer's mask that cover it."""
         mask = Int64(high) << 32 | Int64(low) & 0xFFFFFFFF
@@ -78,9 +84,8 @@ class WarpTile(NamedTuple):
         scale = cache.tensor_scale(p.cache, "value")
         query_heads = p.kv_heads * p.group
         heads = [span.kv_head * p.group + head for head in heads]
-        sinks = [
-            ptx.load(p.sinks + Int64(span.batch * query_heads + n) * 4, Float32) for n in heads
-        ]
+        addresses = [p.sinks + Int64(span.batch * query_heads + n) * 4 for n in heads]
+        sinks = [ptx.load_if(p.sinks != 0, at, Float32(-ptx.INF), pure=True) for at in addresses]
         for half in HALVES:
             row = (span.first_query + tokens[half]) * query_heads + heads[half]
             store_output(p, rows, half, row, sinks[half], live[half], cache.dtype, scale)

@@ -3,11 +3,13 @@
 from typing import NamedTuple
 
 from ..cache.params import Cache
-from ..params import Address, Int, Table
+from ..params import Address, Int, Long, Table
+from ..splits.params import Splits
 
 STEP_KEYS = 128
 NARROW, WIDE = 16, 32  # candidates that a sweep keeps for each row
-MAX_SPLITS = 32
+MAX_SPLITS = 128
+DECODE_ROWS, DECODE_WARPS, DECODE_RESIDENT = 16, 4, 4
 
 
 class ScoreBlocks(NamedTuple):
@@ -21,16 +23,19 @@ class ScoreBlocks(NamedTuple):
     key_start: Table  # [B, T]
     visible: Table
     position: Table
-    candidates: Table  # [row, split, capacity, 2]: rank and block, the best first
+    candidates: Table  # [split, row of its tile, capacity, 2]: rank and block, the best first
     cutoffs: Table  # [row of the query chunk, 2]: the worst that earlier sweeps chose
     queries: Int
     index_heads: Int
-    block_shift: Int
+    part_shift: Int  # a block is `parts` of 64 or 128 keys
+    parts: Int
+    per_block: Long  # reciprocals: of `parts`, and of the block size
+    per_position: Long
     local_blocks: Int
     initial_blocks: Int
     first_tile: Int  # of this query chunk
     row_tiles: Int  # in a batch row
-    splits: Int
+    splits: Splits
     capacity: Int
     done: Int  # entries that earlier sweeps chose
 
@@ -51,6 +56,23 @@ class ChooseBlocks(NamedTuple):
     top_k: Int
     first_tile: Int
     row_tiles: Int
-    splits: Int
+    splits: Splits
     capacity: Int
     done: Int
+
+
+class ScoreDecode(NamedTuple):
+    """A CTA takes a tile of at most DECODE_ROWS and one split of its blocks, a warp a block."""
+
+    cache: Cache
+    splits: Splits
+    query: Address
+    key_start: Table
+    visible: Table
+    ranks: Address  # [place, tile_tokens, K, stride]
+    stride: Int
+    first_token: Int  # of this query chunk
+    end_token: Int
+    tile_tokens: Int
+    index_heads: Int
+    block_size: Int

@@ -16,6 +16,7 @@ from ..cache.pages import PIECE, Chunk
 from ..hardware import fragments, ptx
 from ..hardware.fragments import HALVES
 from ..hardware.ptx import NAN
+from ..splits.records import Split, find_split
 from .params import NARROW, STEP_KEYS, WIDE, ChooseBlocks, ScoreBlocks
 
 
@@ -39,9 +40,14 @@ def locate_tile(p: ScoreBlocks | ChooseBlocks, index: Int32, rows: Int32 | int) 
     return Tile(batch * p.queries, position * rows, end)
 
 
-def this_work_item(p: ScoreBlocks) -> tuple[Int32, Int32]:
-    """The query chunk's tile and the split. Later tiles see more keys, so they start first."""
-    return ptx.divide(cute.arch.grid_dim()[0] - 1 - cute.arch.block_idx()[0], p.splits)
+def _split_number() -> Int32:
+    """Among all tiles' splits. Later tiles see more keys, so they start first."""
+    return cute.arch.grid_dim()[0] - 1 - cute.arch.block_idx()[0]
+
+
+def this_split(p: ScoreBlocks) -> Split:
+    """Its tile counts from the query chunk's first."""
+    return find_split(p.splits, _split_number())
 
 
 class Sweep(NamedTuple):
@@ -55,10 +61,11 @@ class Sweep(NamedTuple):
 
 def next_sweep(p: ScoreBlocks, begin: Int32, last: Int32) -> Sweep:
     end, key_start, keys = find_span(p, Int32(0), begin, last)
-    steps = (keys + STEP_KEYS - 1) >> 7
-    each = ptx.divide(steps + p.splits - 1, p.splits)[0]
-    first = this_work_item(p)[1] * each
-    return Sweep(end, first, cutlass.min(first + each, steps), Chunk(key_start, keys, Int32(0)))
+    split, steps = this_split(p), (keys + STEP_KEYS - 1) >> 7
+    units = ptx.divide_by(steps + p.parts - 1, p.per_block)  # `parts` steps end with a block
+    each = ptx.divide(units + split.count - 1, split.count)[0]
+    first, last = (cutlass.min(each * n, units) * p.parts for n in (split.number, split.number + 1))
+    return Sweep(end, first, last, Chunk(key_start, keys, Int32(0)))
 
 
 def load_queries(p: ScoreBlocks, tile: Tile, first_row: Int32, head_dim: int) -> list[Int32]:
@@ -82,6 +89,7 @@ class Ranking(NamedTuple):
 
     ranks: cute.Tensor
     blocks: cute.Tensor
+    so_far: cute.Tensor  # [1]: the rank of a block's earlier parts
     own_block: Int32
     cutoff_rank: Int32
     cutoff_block: Int32
@@ -91,14 +99,18 @@ def begin_ranking(p: ScoreBlocks, tile: Tile, first_row: Int32, tile_rows: int) 
     ranks, blocks = (cute.make_rmem_tensor(WIDE // 2, Int32) for _ in range(2))
     ranks.fill(EMPTY)
     blocks.fill(-1)
+    so_far = cute.make_rmem_tensor(1, Int32)
+    so_far.fill(EMPTY)
     row = _my_row(first_row)
     inside = tile.first_row + row < tile.end_row
-    position = ptx.address_of(p.position, tile.token(p, tile.first_row + row))
-    cutoff = ptx.address_of(p.cutoffs, 2 * (this_work_item(p)[0] * tile_rows + row))
+    address = ptx.address_of(p.position, tile.token(p, tile.first_row + row))
+    position = ptx.load_if(inside, address, Int32(0))
+    cutoff = ptx.address_of(p.cutoffs, 2 * (this_split(p).tile * tile_rows + row))
     return Ranking(
         ranks,
         blocks,
-        ptx.load_if(inside, position, Int32(0)) >> p.block_shift,
+        so_far,
+        ptx.select(position < 0, -1, ptx.divide_by(position, p.per_position)),
         ptx.load_if(inside & (p.done > 0), cutoff, Int32(FORCED)),
         ptx.load_if(inside & (p.done > 0), cutoff + 4, Int32(-1)),
     )
@@ -128,20 +140,28 @@ def largest(scores: cute.Tensor, first: int) -> list[Float32]:
     return [softmax.largest(fragments.row_values(scores, half)[columns]) for half in HALVES]
 
 
-def _rank(
-    p: ScoreBlocks, ranking: Ranking, scores: list[Float32], block: Int32, seen: Boolean
-) -> Int32:
+def _rank(scores: list[Float32]) -> Int32:
     odd = cute.arch.lane_idx() & 1 != 0
     other = cute.arch.shuffle_sync_bfly(ptx.select(odd, scores[0], scores[1]), 1)
     score = cute.arch.fmax(ptx.select(odd, scores[1], scores[0]), other)
-    score = cute.arch.fmax(score, cute.arch.shuffle_sync_bfly(score, 2))
-    rank = rank_of(score)
+    return rank_of(cute.arch.fmax(score, cute.arch.shuffle_sync_bfly(score, 2)))
+
+
+def _join_parts(p: ScoreBlocks, ranking: Ranking, rank: Int32, part: Int32) -> tuple[Int32, Int32]:
+    """A part's block, with its rank if this is its last part, and else EMPTY."""
+    block, best = ptx.divide_by(part, p.per_block), cutlass.max(rank, ranking.so_far[0])
+    ends = part + 1 == (block + 1) * p.parts
+    ranking.so_far[0] = ptx.select(ends, EMPTY, best)
+    return ptx.select(ends, best, EMPTY), block
+
+
+def _as_candidate(
+    p: ScoreBlocks, ranking: Ranking, rank: Int32, block: Int32, seen: Boolean
+) -> Int32:
     local = (block <= ranking.own_block) & (block > ranking.own_block - p.local_blocks)
     rank = ptx.select(local | (block < p.initial_blocks), FORCED, rank)
-    new = (rank < ranking.cutoff_rank) | (rank == ranking.cutoff_rank) & (
-        block > ranking.cutoff_block
-    )
-    return ptx.select(seen & new, rank, EMPTY)
+    later = (rank == ranking.cutoff_rank) & (block > ranking.cutoff_block)
+    return ptx.select(seen & ((rank < ranking.cutoff_rank) | later), rank, EMPTY)
 
 
 def _shift_in(ranking: Ranking, rank: Int32, block: Int32, size: int) -> None:
@@ -172,9 +192,9 @@ def offer_step(
     limit: Int32,
     holes: Int32,
 ) -> None:
-    """Offer one block of 128 keys or two of 64, given `largest` of the step's two halves."""
-    whole = p.block_shift == 7
-    for part in cutlass.range(8 - p.block_shift, unroll=1):
+    """Offer one part of 128 keys or two of 64, given `largest` of the step's two halves."""
+    whole = p.part_shift == 7
+    for part in cutlass.range(8 - p.part_shift, unroll=1):
         first, second = [
             [ptx.select(taken, maximum, NAN) for maximum in maxima[i]]
             for i, taken in enumerate((part == 0, whole | (part == 1)))
@@ -182,17 +202,27 @@ def offer_step(
         scores = [cute.arch.fmax(first[half], second[half]) for half in HALVES]
         pieces = ~holes & ptx.select(whole, 0xFF, Int32(15) << 4 * part)
         seen = (pieces != 0) & (PIECE * Int32(cute.arch.bfind(pieces & -pieces)) < limit)
-        block = (step << (7 - p.block_shift)) + part
-        rank = _rank(p, ranking, scores, block, seen)
-        if p.capacity == NARROW:
-            _insert(ranking, rank, block, NARROW // 2)
+        number = (step << (7 - p.part_shift)) + part
+        if p.parts == 1:
+            _offer_block(p, ranking, _rank(scores), number, seen)
         else:
-            _insert(ranking, rank, block, WIDE // 2)
+            rank, block = _join_parts(p, ranking, ptx.select(seen, _rank(scores), EMPTY), number)
+            _offer_block(p, ranking, rank, block, rank != EMPTY)
+
+
+@cute.jit
+def _offer_block(
+    p: ScoreBlocks, ranking: Ranking, rank: Int32, block: Int32, seen: Boolean
+) -> None:
+    rank = _as_candidate(p, ranking, rank, block, seen)
+    if p.capacity == NARROW:
+        _insert(ranking, rank, block, NARROW // 2)
+    else:
+        _insert(ranking, rank, block, WIDE // 2)
 
 
 def write_candidates(p: ScoreBlocks, ranking: Ranking, first_row: Int32, tile_rows: int) -> None:
-    (index, split), size = this_work_item(p), p.capacity >> 1
-    first = ((index * tile_rows + _my_row(first_row)) * p.splits + split) * p.capacity
+    first, size = (_split_number() * tile_rows + _my_row(first_row)) * p.capacity, p.capacity >> 1
     address = ptx.address_of(p.candidates, 2 * (first + (ptx.fresh("laneid") >> 1 & 1) * size))
     for i in range(0, WIDE // 2, 2):
         words = [ranking.ranks[i], ranking.blocks[i], ranking.ranks[i + 1], ranking.blocks[i + 1]]

@@ -22,8 +22,13 @@ class Kernel(Products):
 
     @cute.jit
     def run(self, p: ScoreBlocks) -> None:
+        if ranking.this_split(p).tile >= 0:
+            self.sweep(p._replace(cache=self.at_head(p.cache, Int32(0))))
+
+    @cute.jit
+    def sweep(self, p: ScoreBlocks) -> None:
         tiles, first_row = self.allocate(), 16 * cta.warp_number()
-        tile = ranking.locate_tile(p, ranking.this_work_item(p)[0], ROWS)
+        tile = ranking.locate_tile(p, ranking.this_split(p).tile, ROWS)
         query = ranking.load_queries(p, tile, first_row, self.head_dim)
         state = ranking.begin_ranking(p, tile, first_row, ROWS)
         begin, last = tile.tokens(p)

@@ -64,12 +64,12 @@ class Kernel(SweepKernel):
         self.shared_bytes = self.layout.size
 
     @cute.jit
-    def run(self, p: ScoreBlocks) -> None:
+    def sweep(self, p: ScoreBlocks) -> None:
         warp = cta.warp_number()
         base, (key_pipeline, queries, scores), allocation = self.layout.open()
         holes = cute.make_ptr(Int32, base + self.holes_at, AddressSpace.smem)
         keys = Keys(key_pipeline, base, cute.make_tensor(holes, cute.make_layout(STAGES)))
-        tile = ranking.locate_tile(p, ranking.this_work_item(p)[0], self.tile_rows)
+        tile = ranking.locate_tile(p, ranking.this_split(p).tile, self.tile_rows)
         consumers = (tile.end_row - tile.first_row + LANES - 1) >> 7  # the other has no rows
         if cute.arch.thread_idx()[0] == 0:
             block_loads.initialize(self, key_pipeline, CONSUMER_WARPS * consumers + BULK, WARPGROUP)

@@ -40,7 +40,7 @@ class Kernel(SweepKernel, Products):
         self.shared, self.shared_bytes = Shared, ptx.struct_bytes(Shared)
 
     @cute.jit
-    def run(self, p: ScoreBlocks) -> None:
+    def sweep(self, p: ScoreBlocks) -> None:
         warp = cta.warp_number()
         shared = SmemAllocator().allocate(self.shared)
         keys = Keys(
@@ -48,7 +48,7 @@ class Kernel(SweepKernel, Products):
             shared.tiles.data_ptr().toint(),
             shared.holes.get_tensor(cute.make_layout(STAGES)),
         )
-        tile = ranking.locate_tile(p, ranking.this_work_item(p)[0], self.tile_rows)
+        tile = ranking.locate_tile(p, ranking.this_split(p).tile, self.tile_rows)
         consumers = (tile.end_row - tile.first_row + 63) >> 6  # the others have no rows
         if cute.arch.thread_idx()[0] == 0:
             block_loads.initialize(self, keys.pipeline, WARPGROUP * consumers, DEQUANTIZERS)

@@ -1,7 +1,7 @@
 """Block selection with TMA: what the warps that load, dequantize and rank keys do.
 
 One pipeline guards the tiles of keys, 128 a step, and their holes. Every warp finds the tile's
-spans for itself. A family supplies `step_maxima`.
+spans for itself. A family supplies `sweep` and `step_maxima`.
 """
 
 from typing import Any, NamedTuple
@@ -31,6 +31,14 @@ class Keys(NamedTuple):
 class SweepKernel(SwizzledTiles):
     ctas_per_sm = 0
     tile_rows: int
+
+    @cute.jit
+    def run(self, p: ScoreBlocks) -> None:
+        if ranking.this_split(p).tile >= 0:
+            self.sweep(p)
+
+    def sweep(self, p: ScoreBlocks) -> None:
+        raise NotImplementedError
 
     def key_tile(self, keys: Keys, turn: Int32) -> Int32:
         return keys.tiles + keys.pipeline.stage(turn) * self.block_bytes

@@ -1,5 +1,4 @@
-"""`select_tokens`: score_tokens writes each key's rank, and choose_tokens takes a row's best.
+"""`select_tokens`: score_tokens writes each key's rank, and choose/ takes a row's best.
 
 Blackwell runs score_tokens_sm100, Hopper score_tokens_sm90, and other GPUs the portable one.
-With few rows, GPUs that have clusters run choose_in_parts instead of choose_tokens.
 """

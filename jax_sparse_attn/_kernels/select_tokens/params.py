@@ -5,15 +5,13 @@ A *column* is one query's one index head. A consumer holds 128, and keys are the
 
 from typing import NamedTuple
 
-from ..cache.params import Pages
+from ..cache.params import Heads, Pages
 from ..params import Address, Int, Table
+from ..splits.params import Splits
 
 COLUMNS = 128
 CONSUMERS = 3  # in a CTA of the families that have several
 SPLIT_MULTIPLE = 128  # keys
-ROW_MULTIPLE = 1024  # ranks, which a warp reads at a time
-MAX_TOP_K = 8192
-PARTS = 8  # of a row, in choose_in_parts
 
 
 class ScoreTokens(NamedTuple):
@@ -23,10 +21,12 @@ class ScoreTokens(NamedTuple):
     weights: Address  # float32 [B, T, J]
     query_scales: Address  # float32 [B, T, J]; this and the other scales may be null
     query_scale: Address
-    key: Address  # [rows, D]
-    key_scales: Address  # float32 [rows]
+    key: Address  # [tokens, token_rows, D]
+    key_scales: Address  # float32 [tokens, token_rows]
     key_scale: Address
     pages: Pages
+    token_rows: Int
+    heads: Heads
     key_start: Table  # [B, T]
     visible: Table
     ranks: Address  # [token of the query chunk, stride]
@@ -34,23 +34,9 @@ class ScoreTokens(NamedTuple):
     first_token: Int
     tokens: Int
     head_shift: Int  # log2(J)
-    tile_tokens: Int
-    tiles: Int
-    splits: Int
-    split_keys: Int
-    takes_turns: Int  # if so the consumers hold the same queries, and each takes its own keys
-
-
-class ChooseTokens(NamedTuple):
-    """One CTA, or a cluster of PARTS, takes one token's ranks."""
-
-    ranks: Address
-    visible: Table
-    position: Table
-    token_indices: Address  # [B, T, top_k]
-    scores: Address  # float32 [B, T, top_k], or null
-    stride: Int
-    first_token: Int
-    top_k: Int
-    local_tokens: Int
-    initial_tokens: Int
+    tile_tokens: Int = 0
+    tiles: Int = 0
+    splits: Splits = Splits()
+    work_items: Int = 0  # at most
+    least_keys: Int = 0  # in a split
+    takes_turns: Int = 0  # if so the consumers hold the same queries, and each takes its own keys

@@ -87,17 +87,26 @@ class PipelinedKernel(ScoringKernel):
 
     @cute.jit
     def produce(self, p: ScoreTokens, steps: Steps, warp: Int32) -> None:
+        p = self.at_first_key(p)
         turn, span, lag = Int32(0), scoring.first_span(p), self.stages // 2
         while span.exists(p):
+            sources = (
+                []
+                if const_expr(self.dequantizes)
+                else self.find_step(p, span, span.first_key, warp)
+            )
             for key in cutlass.range(span.first_key, span.end_key, self.step_keys, unroll=1):
                 steps.pipeline.wait_empty(turn)
-                self.copy_step(p, steps, span, key, turn, warp)
-                if const_expr(self.dequantizes):
+                if const_expr(self.dequantizes):  # which leaves no registers to look ahead
+                    self.copy_step(p, steps, self.find_step(p, span, key, warp), turn, warp)
                     cute.arch.cp_async_commit_group()
                     if turn >= lag:
                         cute.arch.cp_async_wait_group(lag)
                         self.dequantize_step(steps, turn - lag, warp)
                 else:
+                    following = self.find_step(p, span, key + self.step_keys, warp)
+                    self.copy_step(p, steps, sources, turn, warp)
+                    sources = following
                     arrive_after_copies(steps.pipeline.full(turn))
                     steps.pipeline.publish(turn)
                 turn += 1
@@ -118,16 +127,23 @@ class PipelinedKernel(ScoringKernel):
                 [array], sources, 16, row_bytes // 2, lambda *at: tile[0] + chunk_offset(0, *at)
             )
 
+    def own_rows(self, warp: Int32) -> list[Int32]:
+        """The first of each of a producer warp's warp tiles in a step."""
+        return [16 * warp + i for i in range(0, self.step_keys, 16 * WARPGROUP)]
+
+    def find_step(self, p: ScoreTokens, span: Span, key: Int32, warp: Int32) -> list[Int32]:
+        return [self.find_keys(p, span, key + first) for first in self.own_rows(warp)]
+
     def copy_step(
-        self, p: ScoreTokens, steps: Steps, span: Span, key: Int32, turn: Int32, warp: Int32
+        self, p: ScoreTokens, steps: Steps, sources: list[Int32], turn: Int32, warp: Int32
     ) -> None:
-        for first in (16 * warp + i for i in range(0, self.step_keys, 16 * WARPGROUP)):
+        for source, first in zip(sources, self.own_rows(warp), strict=True):
             tile = self.key_tile(steps, turn) + 128 * first, self.step_keys
-            self.copy_keys(p, span, key + first, tile, self.scale_words(steps, turn) + 4 * first)
+            self.copy_keys(p, source, tile, self.scale_words(steps, turn) + 4 * first)
 
     def dequantize_step(self, steps: Steps, turn: Int32, warp: Int32) -> None:
         place = functools.partial(chunk_offset, self.step_keys)
-        for first in (16 * warp + i for i in range(0, self.step_keys, 16 * WARPGROUP)):
+        for first in self.own_rows(warp):
             self.dequantize_keys(place, self.key_tile(steps, turn) + 128 * first)
         ptx.fence_async_proxy()
         steps.pipeline.publish(turn)

@@ -37,7 +37,7 @@ class Kernel(ScoringKernel):
     @cute.jit
     def run(self, p: ScoreTokens) -> None:
         base, first_row = cta.allocate_bytes(self.shared_bytes, 128), 16 * cta.warp_number()
-        span = scoring.first_span(p)
+        p, span = self.at_first_key(p), scoring.first_span(p)
         while span.exists(p):
             cute.arch.sync_threads()
             writer = self.hold_queries(p, span, base, first_row)
@@ -55,7 +55,7 @@ class Kernel(ScoringKernel):
 
     def request(self, p: ScoreTokens, span: Span, base: Int32, key: Int32) -> None:
         tile, words = self.stage(base, key)
-        self.copy_keys(p, span, key, tile, words)
+        self.copy_keys(p, self.find_keys(p, span, key), tile, words)
         cute.arch.cp_async_commit_group()
 
     @cute.jit

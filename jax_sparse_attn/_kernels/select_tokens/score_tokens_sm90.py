@@ -11,6 +11,7 @@ from .scoring import OWN, read_scales
 
 
 class Kernel(PipelinedKernel):
+    starts_early = True
     step_keys = 64
 
     def __init__(self, variant: Variant) -> None:

@@ -14,12 +14,13 @@ from cutlass import Constexpr, Float8E4M3FN, Float32, Int32, Int64, cute
 from ..attention.ranks import EMPTY, rank_of
 from ..attention.relu import relu
 from ..attention.spans import find_span
-from ..cache.pages import Chunk, locate
+from ..cache.pages import Chunk, head_offset, locate
 from ..cache.reader import CacheReader
 from ..hardware import fragments, ptx
 from ..hardware.fragments import HALVES
+from ..splits.records import Split, find_split
 from ..variant import Variant
-from .params import COLUMNS, ScoreTokens
+from .params import COLUMNS, SPLIT_MULTIPLE, ScoreTokens
 
 OWN = COLUMNS // 4  # a thread's columns
 HEAD_COUNTS = (4, 8, 16, 32)  # of one query, that a thread may have
@@ -37,23 +38,34 @@ class Span(NamedTuple):
     end_key: Int32
 
     def exists(self, p: ScoreTokens) -> cutlass.Boolean:
-        return self.work_item < p.tiles * p.splits
+        return self.work_item < p.work_items
+
+
+def _find_split(p: ScoreTokens, work_item: Int32) -> Split:
+    """Even splits go tile by tile, so that those which run together read the same keys."""
+    number, tile = ptx.divide(work_item, p.tiles)
+    even, planned = Split(tile, number, p.splits.each, tile), find_split(p.splits, work_item)
+    pairs = zip(planned, even, strict=True)
+    return Split(*(ptx.select(p.splits.by_number != 0, *pair) for pair in pairs))
 
 
 @cute.jit
 def _find(p: ScoreTokens, work_item: Int32, begin: Int32) -> Span:
     """The first span with keys, from a work item's token `begin` on. Call from a whole warp."""
     end, key_start, first_key, end_key = begin, Int32(0), Int32(0), Int32(0)
-    while (first_key >= end_key) & (work_item < p.tiles * p.splits):
-        split, tile = ptx.divide(work_item, p.tiles)
-        begin = cutlass.max(end, tile * p.tile_tokens)
-        last = cutlass.min((tile + 1) * p.tile_tokens, p.tokens)
+    while (first_key >= end_key) & (work_item < p.work_items):
+        split = _find_split(p, work_item)
+        begin = cutlass.max(end, split.tile * p.tile_tokens)
+        last = cutlass.min((split.tile + 1) * p.tile_tokens, p.tokens)
         if begin < last:
             end, key_start, keys = find_span(p, p.first_token, begin, last)
-            first_key = split * p.split_keys
-            end_key = first_key + cutlass.min(keys - first_key, p.split_keys)
+            each = ptx.divide(keys + split.count - 1, split.count)[0]
+            each = cutlass.max(each + SPLIT_MULTIPLE - 1 & -SPLIT_MULTIPLE, p.least_keys)
+            first_key = split.number * each
+            end_key = first_key + cutlass.min(keys - first_key, each)
         else:
-            work_item, end = work_item + cute.arch.grid_dim()[0], Int32(0)
+            following = work_item + cute.arch.grid_dim()[0]
+            work_item, end = ptx.select(split.tile < 0, p.work_items, following), Int32(0)
     fields = work_item, begin, end, key_start, first_key, end_key
     return Span(*map(cute.arch.make_warp_uniform, fields))
 
@@ -135,11 +147,22 @@ class ScoringKernel(ptx.Static):
         """Start copying a warp tile. Lane i names row i's source, or -1 for zeros."""
         raise NotImplementedError
 
-    def copy_keys(self, p: ScoreTokens, span: Span, key: Int32, tile: Any, words: Int32) -> None:
-        """A warp starts copying 16 keys from `key` on, and a word for each: its scale."""
+    def at_first_key(self, p: ScoreTokens) -> ScoreTokens:
+        """For `copy_keys`: with the addresses of a view's first row."""
+        tokens, rows = head_offset(p.heads, "key", Int32(0))
+        row = Int64(cute.arch.make_warp_uniform(tokens * p.token_rows + rows))
+        scales = ptx.select(p.key_scales != 0, p.key_scales + 4 * row, Int64(0))
+        return p._replace(key=p.key + row * self.reader.data_bytes, key_scales=scales)
+
+    def find_keys(self, p: ScoreTokens, span: Span, key: Int32) -> Int32:
+        """Lanes i and 16 + i get the row of the span's key `key` + i, or -1."""
+        keys = Chunk(span.key_start, span.end_key, Int32(0))
+        found = locate(p.pages, keys.after(key + (cute.arch.lane_idx() & 15)), 1)
+        return ptx.select(found.count > 0, found.first_key * p.token_rows, -1)
+
+    def copy_keys(self, p: ScoreTokens, source: Int32, tile: Any, words: Int32) -> None:
+        """A warp starts copying 16 keys that it has found, and a word for each: its scale."""
         row = cute.arch.lane_idx() & 15
-        found = locate(p.pages, Chunk(span.key_start, span.end_key, Int32(0)).after(key + row), 1)
-        source = ptx.select(found.count > 0, found.first_key, -1)
         self.copy_rows(p.key, source, self.reader.data_bytes, tile)
         word = ptx.select(source < 0, ABSENT, Float32(1).bitcast(Int32))
         copy = "@p cp.async.ca.shared.global [$1], [$2], 4; @!p st.shared.b32 [$1], $3;"
@@ -198,6 +221,7 @@ class ScoringKernel(ptx.Static):
                 size = ptx.select(p.query_scales != 0, cute.math.abs(scale.bitcast(Float32)), 1.0)
                 weights.append(weight.bitcast(Float32) * (size * factor))
         token += first >> p.head_shift
-        return Writer(
-            weights, p.ranks + 4 * (Int64(token) * p.stride + (lane >> 2)), span.end - token
-        )
+        ranks = p.ranks + 4 * (Int64(token) * p.stride + (lane >> 2))
+        # Through a shuffle, or ptxas would work it out again in every step.
+        low, high = (cute.arch.shuffle_sync(Int32(x), lane) for x in (ranks, ranks >> 32))
+        return Writer(weights, Int64(high) << 32 | Int64(cutlass.Uint32(low)), span.end - token)

@@ -12,8 +12,8 @@
 
 The next work item's queries and first chunks pass the softmax warps while the output warps write.
 
-With a quantized cache, a list's two groups of heads are a cluster. Each fetches and dequantizes half
-of the rows for both.
+With a quantized cache, a list's two groups of heads are a cluster. Each fetches and dequantizes
+half of the rows for both.
 """
 
 from typing import NamedTuple
@@ -210,5 +210,5 @@ class Kernel(FedKernel):
             for i in range_constexpr(2):
                 corner, target = (first_row, first_channel + i * PART), (p.output, VALUE_DIM)
                 token_softmax.store_channels(
-                    p, work_item, corner, acc_o[i], factors[2:], target, self.dtype
+                    p, work_item, corner, acc_o[i], factors[2:], target, self.dtype, hint=""
                 )

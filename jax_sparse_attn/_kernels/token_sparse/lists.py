@@ -31,8 +31,7 @@ def in_extra(p: Tokens, place: Int32) -> Boolean:
 
 def with_one_flat_cache(p: Tokens) -> Tokens:
     """Tell the compiler so."""
-    cache = p.cache._replace(page_table=Int64(0))
-    return p._replace(main_at=Int32(0), cache=cache, extra=cache)
+    return p._replace(main_at=Int32(0), looks_up=Int32(0), extra=p.cache)
 
 
 class Entries(NamedTuple):
@@ -144,13 +143,14 @@ def begin(p: Tokens, work_item: WorkItem) -> tuple[List, Chunk]:
 def find_row(p: Tokens, listed: List, chunk: Chunk) -> Row:
     page, pages = chunk.part.key(chunk.entry), Int32(2**31 - 1)
     stride, within = p.kv_heads, listed.kv_head
-    if p.cache.page_table | p.extra.page_table != 0:
+    if p.looks_up != 0:
         own = source(p, in_extra(p, chunk.first))
         place = ptx.divide_by(page, own.page_reciprocal)
-        within += (page - place * own.page_size) * p.kv_heads
+        within = listed.kv_head * own.head_rows + (page - place * own.page_size) * own.token_rows
+        within += ptx.load_if(own.key.first_row != 0, own.key.first_row, Int32(0))
         paged = (page >= 0) & (own.page_table != 0)
         page = ptx.load_if(paged, own.page_table + 4 * Int64(place), page)
-        pages, stride = own.pages, own.page_size * p.kv_heads
+        pages, stride = own.pages, own.page_rows
     return Row(page, pages, stride, within)
 
 

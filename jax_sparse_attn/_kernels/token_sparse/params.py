@@ -51,6 +51,7 @@ class Stored(NamedTuple):
     format: Int = 0  # its place in FORMATS
     row_bytes: Int = 0
     scale_bytes: Int = 0
+    first_row: Address = None  # one int32 for a view, or null. Values count it from the keys'
 
 
 class Source(NamedTuple):
@@ -64,6 +65,9 @@ class Source(NamedTuple):
     pages: Int = 0
     page_size: Int = 0
     page_reciprocal: Long = 0
+    page_rows: Int = 0  # strides in memory
+    token_rows: Int = 0
+    head_rows: Int = 0
 
 
 class Pieces(NamedTuple):
@@ -106,6 +110,7 @@ class Tokens(NamedTuple):
     kv_heads: Int
     heads: Int  # G
     head_groups: Int
+    looks_up: Int  # whether a cache has pages, or is a view
     main_at: Int  # the place of the main cache's first entry
     padded_top_k: Int  # places in a list
     scale: Float

@@ -7,7 +7,7 @@ only if some entry counts.
 
 from typing import NamedTuple
 
-from cutlass import Boolean, Float32, Int32, Int64, cute
+from cutlass import Boolean, Float32, Int32, Int64, const_expr, cute
 
 from ..hardware import cluster, ptx
 from ..hardware.cta import WARPGROUP
@@ -101,10 +101,16 @@ class FedKernel(TokenKernel):
         ptx.store_shared(feed.words + 8 * feed.pipeline.stage(turn), [counted, chunk.first])
         return chunk
 
+    @cute.jit
     def gather_chunks(self, p: Tokens, feed: Feed, turn: Int32, work_item: WorkItem) -> Int32:
         """Send the chunks, and return the next turn."""
-        gather = self._gather_quantized if self.quantized else self._gather_plain
-        return gather(self.narrowed(p), feed, turn, work_item)
+        if const_expr(self.quantized):
+            turn = self._gather_quantized(p, feed, turn, work_item)
+        elif const_expr(not self.is_forward) or p.looks_up | p.main_at == 0:
+            turn = self._gather_plain(lists.with_one_flat_cache(p), feed, turn, work_item)
+        else:
+            turn = self._gather_plain(p, feed, turn, work_item)
+        return turn
 
     @cute.jit
     def _gather_plain(self, p: Tokens, feed: Feed, turn: Int32, work_item: WorkItem) -> Int32:

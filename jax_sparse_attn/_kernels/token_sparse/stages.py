@@ -43,7 +43,8 @@ class TokenKernel(ptx.Static):
         self.dequantizer = Dequantizer(self.dtype, self.head_dim, capability(variant.arch) >= 89)
         self.arrays = self.channels.width // self.head_dim  # keys, and any separate values
         # ptxas can botch the hint (docs/kernels.md), and only these cubins are all checked and run.
-        self.copy_once = ptx.stream_async_if if variant.family == SM90 else ptx.copy_async_if
+        streams = variant.family == SM90 and not self.is_forward  # it keeps the sums in L2
+        self.copy_once = ptx.stream_async_if if streams else ptx.copy_async_if
         self.workspace = Workspace(self.dtype, self.heads)
 
     def locate(self, p: Tokens, index: Int32) -> WorkItem:
@@ -106,6 +107,8 @@ class TokenKernel(ptx.Static):
         """Start copying a chunk. Lane i names the source of row i."""
         for i in range_constexpr(self.arrays):
             stored, part = self._array(p, is_extra, i, tile)
+            if const_expr(i):
+                sources += ptx.select(sources < 0, 0, ptx.load_optional(stored.first_row, 0))
             if const_expr(not self.quantized) or stored.format == 0:
                 self._copy_plain(stored, sources, part)
             else:

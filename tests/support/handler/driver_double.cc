@@ -92,9 +92,11 @@ CUresult cuMemsetD8Async(CUdeviceptr address, unsigned char byte, size_t size, C
   return CUDA_SUCCESS;
 }
 
-CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned, unsigned, unsigned, unsigned,
-                        unsigned, unsigned, CUstream, void** parameters, void**) {
-  printf("launch %zu with %u blocks and %d\n", (size_t)function, blocks, *(int*)parameters[1]);
+CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, void** parameters,
+                          void**) {
+  printf("launch %zu with %u blocks and %d\n", (size_t)function, config->gridDimX,
+         *(int*)parameters[1]);
+  if (config->numAttrs) printf("it starts early\n");
   for (int bit = 0; bit < 1024; ++bit) {
     if (!(((uint8_t*)parameters[2])[bit / 8] >> bit % 8 & 1)) printf("map bit %d is clear\n", bit);
   }

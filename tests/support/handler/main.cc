@@ -39,6 +39,7 @@ void LoadSideBySide() {
 int main(int argc, char**) {
   RegisterKernel("known", {"cubin", "symbol", 128, 99000, 1, {8, 4, 128}, {12000, 525}});
   RegisterKernel("second", {"cubin", "symbol", 128, 0, 1, {8, 4, 128}, {12090, 575}});
+  RegisterKernel("early", {"cubin", "symbol", 128, 0, 1, {8, 4, 128}, {12000, 525}, true});
   if (argc > 1) return LoadSideBySide(), 0;
   for (std::string line, name; std::getline(std::cin, line);) {
     std::istringstream words(line);

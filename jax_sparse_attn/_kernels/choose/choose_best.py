@@ -10,8 +10,8 @@ from cutlass import Float32, Int32, Int64, Uint32, cute
 
 from ..attention.ranks import EMPTY
 from ..hardware import cta, ptx
-from .choosing import ChoosingKernel
-from .params import ChooseTokens
+from .choosing import ChoosingKernel, List
+from .params import Choose
 from .radix import BINS, Cut, Ranks
 
 THREADS = 1024
@@ -27,12 +27,19 @@ class Kernel(ChoosingKernel):
         return 8 * CAPACITY + BINS + self.bin_bytes
 
     @cute.jit
-    def run(self, p: ChooseTokens) -> None:
+    def run(self, p: Choose) -> None:
         values, index = cta.allocate_bytes(self.shared_bytes, 16), cute.arch.block_idx()[0]
+        own = self.find_list(p, index)
+        row = self.ranks(p, index, own)
+        cta.await_earlier_grid(self.arch)
+        if own.token >= 0:
+            self.choose(p, own, row, values)
+
+    @cute.jit
+    def choose(self, p: Choose, own: List, row: Ranks, values: Int32) -> None:
         places, scratch = values + 4 * CAPACITY, values + 8 * CAPACITY
-        row = self.ranks(p, index)
         self.clear_bins(self.bins(scratch, 0))
-        self.force(p, index, row, Int32(0))
+        self.force(p, own, row, Int32(0))
         cute.arch.sync_threads()
 
         candidates, count = Int32(-1), Int32(0)
@@ -48,10 +55,10 @@ class Kernel(ChoosingKernel):
                 place = ptx.load_shared(values + 4 * entry)[0]
                 if candidates >= 0:
                     place = ptx.load_shared(places + 4 * place)[0]
-            self.write_entry(p, index, row, entry, place)
+            self.write_entry(p, own, row, entry, place)
 
     @cute.jit
-    def guess_cut(self, p: ChooseTokens, row: Ranks, values: Int32, scratch: Int32) -> Cut:
+    def guess_cut(self, p: Choose, row: Ranks, values: Int32, scratch: Int32) -> Cut:
         """It aims four standard deviations past top_k. A sample lies anywhere in its stride."""
         samples = cutlass.min(cutlass.max(row.size // SAMPLED, THREADS), CAPACITY)
         stride = ptx.divide(row.size, samples)[0]
@@ -69,7 +76,7 @@ class Kernel(ChoosingKernel):
 
     @cute.jit
     def find_candidates(
-        self, p: ChooseTokens, row: Ranks, values: Int32, places: Int32, scratch: Int32
+        self, p: Choose, row: Ranks, values: Int32, places: Int32, scratch: Int32
     ) -> Int32:
         """Return their number, or -1 if they are too few or too many."""
         cut = self.guess_cut(p, row, values, scratch)
@@ -82,7 +89,7 @@ class Kernel(ChoosingKernel):
         cute.arch.sync_threads()
         return count
 
-    def keep_best(self, p: ChooseTokens, ranks: Ranks, places: Int32, scratch: Int32) -> Int32:
+    def keep_best(self, p: Choose, ranks: Ranks, places: Int32, scratch: Int32) -> Int32:
         cut = self.find_cut(ranks, ranks.size, p.top_k, 0, scratch)
         return self.keep(ranks, cut, places, p.top_k, scratch)
 

@@ -1,4 +1,4 @@
-"""The lists of choose_tokens, for too few rows to fill the GPU. A cluster takes a row.
+"""The lists of choose_best, for too few rows to fill the GPU. A cluster takes a row.
 
 Each CTA takes a part of it, which stays in L1. For each digit it adds up all CTAs' bins, and so all
 find the same cut. A digit has bins of its own, so that one barrier of the cluster is enough for it.
@@ -9,7 +9,7 @@ from cutlass import Int32, Int64, cute, range_constexpr
 
 from ..hardware import cluster, cta, ptx
 from .choosing import ChoosingKernel
-from .params import MAX_TOP_K, PARTS, ROW_MULTIPLE, ChooseTokens
+from .params import MAX_TOP_K, PARTS, ROW_MULTIPLE, Choose
 from .radix import BINS, Ranks
 
 DIGITS = 4
@@ -41,12 +41,13 @@ class Kernel(ChoosingKernel):
         return counts, before
 
     @cute.jit
-    def run(self, p: ChooseTokens) -> None:
+    def run(self, p: Choose) -> None:
         cluster.require(PARTS)
         places, thread = cta.allocate_bytes(self.shared_bytes, 16), ptx.fresh("tid.x")
         counts, scratch = places + 4 * MAX_TOP_K, places + 4 * MAX_TOP_K + 16
         row = ptx.divide(cute.arch.block_idx()[0], PARTS)[0]
-        whole = self.ranks(p, row)
+        own = self.find_list(p, row)  # the host gives it no `lengths`
+        whole = self.ranks(p, row, own)
         for i in range_constexpr(DIGITS):
             self.clear_bins(self.bins(scratch, i))
         each = (
@@ -55,7 +56,8 @@ class Kernel(ChoosingKernel):
         )
         first = cutlass.min(_own_part() * each, whole.size)
         ranks = Ranks(whole.address + 4 * Int64(first), cutlass.min(whole.size - first, each))
-        self.force(p, row, ranks, first)
+        cta.await_earlier_grid(self.arch)
+        self.force(p, own, ranks, first)
         cute.arch.sync_threads()
         cut = self.find_cut(ranks, whole.size, p.top_k, 0, scratch)
         count = self.keep(ranks, cut, places, p.top_k, scratch)
@@ -68,8 +70,8 @@ class Kernel(ChoosingKernel):
         total = cute.arch.warp_redux_sync(ptx.select(lane < PARTS, theirs, 0), "add")
         cluster.arrive_after(total)
         for i in cutlass.range(thread, count, self.threads, unroll=1):
-            self.write_entry(p, row, whole, before + i, first + ptx.load_shared(places + 4 * i)[0])
+            self.write_entry(p, own, whole, before + i, first + ptx.load_shared(places + 4 * i)[0])
         unused = total + _own_part() * self.threads + thread
         for entry in cutlass.range(unused, p.top_k, PARTS * self.threads, unroll=1):
-            self.write_entry(p, row, whole, entry, Int32(-1))
+            self.write_entry(p, own, whole, entry, Int32(-1))
         cluster.wait()  # no CTA may end while another reads its count
