@@ -73,7 +73,7 @@ def step(
     def run(arrays: Any, pools: Any, layout: Any, table: Any, lists: Any = None, **how: Any) -> Any:
         options: Any = dict(layout, page_table=table, is_causal=True, **how)
         if selects and lists is None:
-            counts = dict(top_k=TOP_K, initial_blocks=1)
+            counts: Any = dict(top_k=TOP_K, initial_blocks=1)
             lists = jsa.select_blocks(arrays["index"], pools["index"], **counts, **options)
         if what == "select":
             return lists, lists

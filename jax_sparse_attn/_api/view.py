@@ -96,6 +96,9 @@ class View:
 
     __iter__ = None  # or Python would iterate by index
 
+    def __array__(self, *_: Any, **__: Any) -> np.ndarray:
+        raise TypeError("a View stands only for keys, values or index keys; pass its copy()")
+
     def transpose(self, *axes: int | Sequence[int]) -> "View":
         traced, ranges, own = self._parts()
         order = [normalize_axis_index(int(axis), len(own)) for axis in np.ravel(axes)]

@@ -268,6 +268,8 @@ def test_a_view_can_be_exported():
         (lambda: View(POOL)[True], IndexError, "takes integers"),
         (lambda: jax.jit(lambda i: View(POOL)[i:])(1), IndexError, "must be static"),
         (lambda: View(POOL).transpose(0, 0, 1, 3), ValueError, "permutation"),
+        (lambda: jsa.quantize(View(POOL), "fp8"), TypeError, "only for keys"),
+        (lambda: jsa.quantize(View(jnp.asarray(POOL)), "fp8"), TypeError, "only for keys"),
         (lambda: View([1.0]).shape, TypeError, "an array or a Quantized"),
         (lambda: View(jsa.quantize(POOL, "fp8_rows"))[..., :16], IndexError, "channels whole"),
         (lambda: View(jsa.quantize(POOL, "nvfp4"))[..., 8:24], IndexError, "multiples of 16"),
