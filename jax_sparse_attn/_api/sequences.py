@@ -176,10 +176,8 @@ def key_ranges(
         last = jnp.minimum(position, checks.INT32_MAX - 1 - window.right) + window.right
         visible = jnp.minimum(visible, last + 1)
         hidden = jnp.maximum(position, window.left) - window.left
-        numbers |= {"visible": visible, "hidden": hidden}
-        numbers |= {
-            name: jnp.where(hidden < visible, numbers[name], 0) for name in ("visible", "hidden")
-        }
+        numbers["visible"] = jnp.where(hidden < visible, visible, 0)
+        numbers["hidden"] = jnp.where(hidden < visible, hidden, 0)
     ranges = {name: jnp.broadcast_to(x, (batch, queries)) for name, x in numbers.items()}
     return {**ranges, "page_table": table}, sequences
 

@@ -56,10 +56,6 @@ class Cache:
         """The most keys of one sequence."""
         return self.row_keys // (sequences if self.paged else 1)
 
-    def _pool_pages(self) -> int:
-        """From a pool's first to the next one's, if `vmap` has made several."""
-        return self._key.strides[0] // self._key.strides[1]
-
     def operands(self) -> Arrays:
         """The cache's own, and each query's range of keys."""
         arrays, key = self._arrays, self._key
@@ -74,10 +70,9 @@ class Cache:
             operands["view_offsets"] = int32s(*(x for pair in pairs for x in pair))
         row = arrays["key_row"][:, None]
         if self.paged:
-            table, (pools, pages) = arrays["page_table"], key.shape[:2]
-            if pools > 1:
-                first = row * self._pool_pages()
-                table = jnp.where((table >= 0) & (table < pages), table + first, -1)
+            table = arrays["page_table"]
+            if key.shape[0] > 1:  # mapped pools
+                table = key.renumber(table, row)
             operands["page_table"], row = table, jnp.arange(len(table), dtype=jnp.int32)[:, None]
         return operands | {"key_start": arrays["key_start"] + row * self.row_stride}
 
@@ -93,9 +88,8 @@ class Cache:
     def pages(self, places: Mapping[str, Place]) -> cache_params.Pages:
         if not self.paged:
             return cache_params.Pages()
-        (pools, pages), shift = self._key.shape[:2], self.page_size.bit_length() - 1
-        total = (pools - 1) * self._pool_pages() + pages
-        return cache_params.Pages(places["page_table"], shift, total, self._key.token_stride(1), 1)
+        key, shift = self._key, self.page_size.bit_length() - 1
+        return cache_params.Pages(places["page_table"], shift, key.pages, key.token_stride(1), 1)
 
     def params(self, places: Mapping[str, Place], tile_rows: int = 0) -> cache_params.Cache:
         tokens, rows = divmod(self._key.strides[-1], self._key.token_rows)

@@ -3,6 +3,9 @@
 import math
 from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
+
 from ..reference.views import Views
 from .calls import Arrays
 from .runtime.target import Unsupported
@@ -28,6 +31,21 @@ class Geometry(NamedTuple):
     def token_stride(self, axis: int) -> int:
         """Of B, or of the pages."""
         return self.strides[axis] // self.token_rows
+
+    @property
+    def pool_pages(self) -> int:
+        """From a pool's first page to the next one's. B counts the pools."""
+        return self.strides[0] // max(self.strides[1], 1)
+
+    @property
+    def pages(self) -> int:
+        """In one series over all pools."""
+        return (self.shape[0] - 1) * self.pool_pages + self.shape[1]
+
+    def renumber(self, table: jax.Array, pool: jax.Array) -> jax.Array:
+        """A page table in that series, from one whose rows count within their `pool` [B, 1]."""
+        first = pool * self.pool_pages
+        return jnp.where((table >= 0) & (table < self.shape[1]), table + first, -1)
 
 
 def _strides(shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -44,8 +44,8 @@ class ListedCache:
         self._place = self._geometry(self.name, views)
         self._values = self._geometry("value", views) if "value" in arrays else self._place
         check_alike(self._place, self._values)
-        self._rows, self._pages, _, self.kv_heads = self._place.shape
-        self._held = self._pages * page_size
+        self._rows, pages, _, self.kv_heads = self._place.shape
+        self._held = pages * page_size
         self.row_keys = self._held if self._table is None else self._table.shape[1] * page_size
         self._listed_keys = self.row_keys if self._table is None else self.row_keys // sequences
         self.top_k = (
@@ -64,11 +64,6 @@ class ListedCache:
         shape, strides = (rows, held // size, size, heads), (row, token * size, token, head)
         return place._replace(shape=shape, strides=strides)
 
-    @property
-    def _row_pages(self) -> int:
-        """From a batch row's first to the next one's."""
-        return self._place.strides[0] // max(self._place.strides[1], 1)
-
     def lists(self) -> Arrays:
         lists = self._arrays[name := f"{self._prefix}token_indices"]
         return {name: jnp.broadcast_to(lists, (*lists.shape[:2], self.kv_heads, lists.shape[3]))}
@@ -77,8 +72,7 @@ class ListedCache:
         operands = present(self._arrays, *(self.name + part for part in PARTS)) | self.lists()
         if (table := self._table) is not None:
             if self._rows > 1:  # mapped pools
-                first = self._arrays[f"{self._prefix}key_row"][:, None] * self._row_pages
-                table = jnp.where((table >= 0) & (table < self._pages), table + first, -1)
+                table = self._place.renumber(table, self._arrays[f"{self._prefix}key_row"][:, None])
             operands[f"{self._prefix}page_table"] = table
         firsts = [place.first_row for place in (self._place, self._values)]
         if any(first is not None for first in firsts):
@@ -92,7 +86,7 @@ class ListedCache:
         """[B, T]: each query's first key, in one series over all batch rows."""
         row = self._arrays[f"{self._prefix}key_row"]
         if self._table is None:
-            first = row * self._row_pages
+            first = row * self._place.pool_pages
         else:
             first = jnp.arange(len(row), dtype=jnp.int32) * self.row_keys
         return first[:, None] + self._arrays.get(f"{self._prefix}key_start", 0)
@@ -104,7 +98,7 @@ class ListedCache:
             top_k=self.top_k,
             keys=self._listed_keys,
             page_table=at.get(f"{self._prefix}page_table"),
-            pages=(self._rows - 1) * self._row_pages + self._pages,
+            pages=self._place.pages,
             page_size=self._page_size,
             page_reciprocal=reciprocal(self._page_size),
             page_rows=self._place.strides[1],
