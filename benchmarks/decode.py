@@ -9,17 +9,13 @@ import numpy as np
 
 import jax_sparse_attn as jsa
 import suite
-from jax_sparse_attn._diagnostics.accuracy import roundings
-from suite import Job, implementation, normal
+from jax_sparse_attn._diagnostics.accuracy import roundings, sampled_error
+from suite import Job, implementation, normal, stored
 from workloads import Workload
 
 HEADS, KV_HEADS, HEAD_DIM, TOP_K, BLOCK = 64, 4, 128, 16, 128
 LAPS = 32  # of the steps in one call, to hide the host; even at batch 1 a lap far exceeds L2
 BYTES = {None: 2, "fp8": 1, "nvfp4": 9 / 16}
-
-
-def _stored(x: jax.Array, format: Any) -> Any:
-    return jsa.quantize(x, format) if format else x
 
 
 # How an engine may keep keys and values [pages, page_size, K, H] in one pool, and their views.
@@ -56,7 +52,7 @@ def decode(
         partial(jax.tree.map, lambda x: jnp.tile(x, (sequences, 1, 1, 1)) if x.ndim else x)
     )
     pools = [
-        repeat(_stored(normal(seed, pages, page_size, KV_HEADS, HEAD_DIM), format))
+        repeat(stored(normal(seed, pages, page_size, KV_HEADS, HEAD_DIM), format))
         for seed in (1, 2)
     ]
     if layout:
@@ -113,9 +109,9 @@ def prefill(workload: Workload) -> Job:
     call: Any = partial(jsa.block_sparse_attention, is_causal=True, **implementation())
     attend = jax.jit(call)
 
-    def paged(page_size: int, format: Any = None) -> Any:
+    def paged(page_size: int, format: Any = None, query: Any = query) -> Any:
         order = rng.permutation(workload.tokens // page_size)
-        pools = [_stored(x.reshape(-1, page_size, *x.shape[2:])[order], format) for x in flat]
+        pools = [stored(x.reshape(-1, page_size, *x.shape[2:])[order], format) for x in flat]
         return partial(
             attend, query, *pools, lists, page_table=jnp.asarray(order.argsort()[None], "i4")
         )
@@ -123,12 +119,15 @@ def prefill(workload: Workload) -> Job:
     functions = {"ours": paged(BLOCK), "flat": partial(attend, query, *flat, lists)}
     functions |= {f"pages of {size}": paged(size) for size in (16, 64)}
     functions |= {format: paged(BLOCK, format) for format in ("fp8", "nvfp4")}
+    functions["all in fp8"] = paged(BLOCK, "fp8", jsa.quantize(query, "fp8"))
     invariant = jax.jit(partial(call, config=jsa.Config(batch_invariant=True)))
     functions["flat, batch_invariant"] = partial(invariant, query, *flat, lists)
     want = functions["flat"]()
     error = np.max([float(jnp.abs(functions[n]() - want).sum()) for n in ("ours", "pages of 16")])
+    wide = [jsa.quantize(x, "fp8").dequantize() for x in (query, *flat)]
+    narrow_error = sampled_error(functions["all in fp8"](), *wide, lists)
     description = f"prefill from pages of {BLOCK}, {workload.tokens:,} tokens, {workload.pattern}"
-    return Job(description, functions, 0 if error == 0 else np.inf)
+    return Job(description, functions, narrow_error if error == 0 else np.inf)
 
 
 CASES = {
@@ -137,7 +136,7 @@ CASES = {
     **{f"batch64-{layout}": partial(decode, 64, None, layout) for layout in LAYOUTS},
     "batch64-pages1": partial(decode, 64, None, page_size=1, steps=8),
     "batch64-head-major-nvfp4": partial(decode, 64, "nvfp4", "head-major"),
-    **{f"prefill-{p}": partial(prefill, Workload(p)) for p in ("correlated", "sink")},
+    **{f"prefill-{p}": partial(prefill, Workload(p)) for p in ("window", "correlated", "sink")},
     "tiny": partial(decode, 2, "nvfp4", "fused", context=512, sequences=2, steps=2),
     "tiny-prefill": partial(prefill, Workload(tokens=256, heads=2, kv_heads=1, top_k=1)),
 }

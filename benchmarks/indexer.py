@@ -11,7 +11,7 @@ import numpy as np
 import jax_sparse_attn as jsa
 import suite
 from jax_sparse_attn._diagnostics.accuracy import roundings, sampled_error, sampled_tokens
-from suite import Job, implementation, normal
+from suite import Job, implementation, normal, stored
 from workloads import Workload
 
 HEADS, KV_HEADS, HEAD_DIM = 64, 4, 128
@@ -19,28 +19,30 @@ LONGEST_REPEATED = 2**17  # beyond it, dense attention runs once ...
 LONG_HEADS = 8  # ... on this many heads, which keeps its arrays below 2**31 elements
 
 
-def _index_arrays(tokens: int) -> list[jax.Array]:
-    return [normal(10, 1, tokens, KV_HEADS, HEAD_DIM), normal(11, 1, tokens, 1, HEAD_DIM)]
+def _index_arrays(tokens: int, format: Any = None) -> list[Any]:
+    arrays = normal(10, 1, tokens, KV_HEADS, HEAD_DIM), normal(11, 1, tokens, 1, HEAD_DIM)
+    return [stored(x, format) for x in arrays]
 
 
-def selection(tokens: int, top_k: int = 16) -> Job:
-    query, key = _index_arrays(tokens)
+def selection(tokens: int, top_k: int = 16, format: Any = None) -> Job:
+    query, key = _index_arrays(tokens, format)
     select = partial(jsa.select_blocks, top_k=top_k, is_causal=True)
     ours, sample = jax.jit(partial(select, **implementation())), sampled_tokens(tokens)
     want = select(query[:, sample], key, query_positions=sample[None], implementation="reference")
     # A near tie may fall either way; more than one list in a hundred counts as wrong.
     differing = float((np.asarray(ours(query, key))[:, sample] != want).any(-1).mean())
     description = f"{tokens:,} tokens, {KV_HEADS} index heads of size {HEAD_DIM}, top-{top_k}"
+    description += f", {format}" * bool(format)
     flops = tokens * (tokens + 1) * KV_HEADS * HEAD_DIM
     return Job(description, {"ours": partial(ours, query, key)}, 400 * differing, flops)
 
 
-def layer(tokens: int) -> Job:
+def layer(tokens: int, format: Any = None) -> Job:
     """Random index vectors give lists with as little overlap as the pattern `sink`."""
     arrays = [
         normal(seed, 1, tokens, n, HEAD_DIM) for seed, n in enumerate((HEADS, KV_HEADS, KV_HEADS))
     ]
-    options, index = dict(is_causal=True, **implementation()), _index_arrays(tokens)
+    options, index = dict(is_causal=True, **implementation()), _index_arrays(tokens, format)
 
     @jax.jit
     def ours(arrays: Any, index: Any) -> tuple[jax.Array, jax.Array]:
@@ -54,6 +56,7 @@ def layer(tokens: int) -> Job:
     backend: Any = "cudnn" if suite.on_gpu() else "xla"
     attend = jax.jit(partial(jax.nn.dot_product_attention, is_causal=True, implementation=backend))
     description = f"selection and attention, {tokens:,} tokens, {HEADS} / {KV_HEADS} heads, top-16"
+    description += f", {format} index" * bool(format)
     if tokens <= LONGEST_REPEATED:
         return Job(description, functions | {"dense": partial(attend, *arrays)}, error)
     parts = [x[:, :, :n] for x, n in zip(arrays, (LONG_HEADS, 1, 1), strict=True)]
@@ -102,17 +105,57 @@ def loss(workload: Workload) -> Job:
     return Job(description, functions, float(np.max([roundings(*pair, None) for pair in pairs])))
 
 
+def training(tokens: int, deterministic: bool = False) -> Job:
+    """Selection, attention, the loss and all gradients, on random index vectors."""
+    workload, index = Workload(tokens=tokens, backward="fast"), _index_arrays(tokens)
+    config = jsa.Config(deterministic_backward=deterministic)
+    options: Any = dict(is_causal=True, config=config, **implementation())
+
+    @partial(jax.jit, static_argnames="weighted")
+    def step(arrays: Any, index: Any, weighted: bool) -> Any:
+        (*floats, cotangent), lists = arrays, jsa.select_blocks(*index, top_k=16, **options)
+        attend = partial(jsa.block_sparse_attention, block_indices=lists, **options)
+        (output, lse), pull_back = jax.vjp(partial(attend, return_residual=True), *floats)
+        extra = options | ({"loss_weights": 1 / tokens} if weighted else {})
+
+        def loss(index: Any) -> jax.Array:
+            losses = jsa.indexer_loss(*floats[:2], *index, lists, residual=lse, **extra)
+            return losses if weighted else losses.sum() / tokens
+
+        gradients = pull_back((cotangent, jnp.zeros_like(lse)))
+        return jax.value_and_grad(loss)(index), output, lists, gradients
+
+    arrays = workload.arrays()
+    functions = {"ours": partial(step, arrays, index, True)}
+    functions["without loss_weights"] = partial(step, arrays, index, False)
+    (one, output, lists, _), (two, *_) = (function() for function in functions.values())
+    errors = [
+        roundings(a, b.astype(jnp.float32), None) for a, b in zip(one[1], two[1], strict=True)
+    ]
+    errors += [1e4 * abs(one[0] / two[0] - 1), sampled_error(output, *arrays[:3], lists)]
+    description = f"selection, attention, the loss and all gradients, {tokens:,} tokens"
+    return Job(description + ", deterministic" * deterministic, functions, float(np.max(errors)))
+
+
 CASES = {
     **{f"select{n}k": partial(selection, 1024 * n) for n in (32, 128, 1024)},
+    **{f"select{n}k-fp8": partial(selection, 1024 * n, format="fp8") for n in (32, 128)},
+    "select32k-nvfp4": partial(selection, 32768, format="nvfp4"),
+    "layer1024k-fp8": partial(layer, 2**20, "fp8"),
+    "training": partial(training, 32768),
+    "training-deterministic": partial(training, 32768, True),
     "select32k-top32": partial(selection, 32768, 32),
     **{f"layer{n}k": partial(layer, 1024 * n) for n in (2, 8, 32, 128, 512, 1024)},
     **{f"loss-{p}": partial(loss, Workload(p, backward="fast")) for p in ("correlated", "sink")},
     "tiny": partial(loss, Workload(tokens=256, heads=4, top_k=2, backward="fast")),
-    "tiny-select": partial(selection, 600, 2),
+    "tiny-select": partial(selection, 600, 2, "fp8"),
+    "tiny-training": partial(training, 8),
     "tiny-layer": partial(layer, 40),
 }
 
 if __name__ == "__main__":
     suite.main(
-        __doc__, CASES, ("select32k", "select128k", "layer32k", "layer128k", "loss-correlated")
+        __doc__,
+        CASES,
+        ("select32k", "select32k-fp8", "layer32k", "layer128k", "loss-correlated", "training"),
     )

@@ -41,6 +41,10 @@ def normal(seed: int, *shape: int) -> jax.Array:
     return jax.random.normal(jax.random.key(seed, impl="rbg"), shape, "bfloat16")
 
 
+def stored(x: jax.Array, format: Any) -> Any:
+    return jsa.quantize(x, format) if format else x
+
+
 def positive(text: str) -> int:
     if int(text) < 1:
         raise argparse.ArgumentTypeError(f"must be at least 1, got {text}")

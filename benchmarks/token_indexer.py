@@ -11,7 +11,7 @@ import numpy as np
 import jax_sparse_attn as jsa
 import suite
 from jax_sparse_attn._diagnostics.accuracy import roundings, sampled_tokens
-from suite import Job, implementation, normal
+from suite import Job, implementation, normal, stored
 
 HEADS, HEAD_DIM, INDEX_HEADS, INDEX_DIM, PAGE_SIZE = 128, 576, 64, 128, 64
 LAPS = 16  # of the decode steps in one call, to hide the host
@@ -24,10 +24,6 @@ def _index_arrays(batch: int, queries: int, keys: int, heads: int = INDEX_HEADS)
         normal(11, 1, keys, 1, INDEX_DIM),
         weights,
     ]
-
-
-def _stored(x: jax.Array, format: Any) -> Any:
-    return jsa.quantize(x, format) if format else x
 
 
 def _list_error(got: Any, want: Any) -> float:
@@ -54,13 +50,13 @@ def selection(
     format: Any, queries: int = 4096, keys: int = 32768, heads: int = INDEX_HEADS, top_k: int = 2048
 ) -> Job:
     query, key, weights = _index_arrays(1, queries, keys, heads)
-    arrays = [_stored(query, format), _stored(key, format), weights]
+    arrays = [stored(query, format), stored(key, format), weights]
     return _selection_job(format or "bfloat16", arrays, top_k)
 
 
 def _pool(sequences: int, context: int, format: Any) -> Any:
     """Each sequence has the same keys."""
-    pages = _stored(normal(11, context // PAGE_SIZE, PAGE_SIZE, 1, INDEX_DIM), format)
+    pages = stored(normal(11, context // PAGE_SIZE, PAGE_SIZE, 1, INDEX_DIM), format)
     return jax.tree.map(lambda x: jnp.tile(x, (sequences, 1, 1, 1)) if x.ndim else x, pages)
 
 
@@ -78,7 +74,7 @@ def decode(
     table = np.int32(places * pages + np.arange(pages))
     tables = jax.device_put([np.roll(table, i * batch, 0)[:batch] for i in range(steps)])
     query, _, weights = _index_arrays(batch, queries, 1)
-    arrays = _stored(query, format), _pool(sequences, context, format), jnp.full(batch, context)
+    arrays = stored(query, format), _pool(sequences, context, format), jnp.full(batch, context)
 
     def select(arrays: Any, weights: jax.Array, table: jax.Array, **options: Any) -> jax.Array:
         options |= dict(page_table=table, key_value_seq_lengths=arrays[2], is_causal=True)
@@ -200,6 +196,7 @@ def layer(tokens: int = 32768, heads: int = HEADS, top_k: int = 2048) -> Job:
 
 CASES: dict[str, Callable[[], Job]] = {
     "select-fp8": partial(selection, "fp8_rows"),
+    "select-nvfp4": partial(selection, "nvfp4"),
     "select": partial(selection, None),
     "select-fp8-heads32": partial(selection, "fp8_rows", heads=32),
     "select-heads4": partial(selection, None, heads=4),

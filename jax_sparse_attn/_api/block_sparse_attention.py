@@ -1,6 +1,7 @@
 """The public block-sparse attention function."""
 
 import functools
+import math
 from typing import Any, Literal, Unpack, overload
 
 import jax
@@ -13,7 +14,7 @@ from .._base.config import Config, config_or_default
 from .._base.debugging import hiding_inner_infs
 from .._base.promotion import default_promotion
 from .._primitives.block_sparse import BLOCK_SPARSE_ATTENTION, PAGED_ATTENTION
-from .cache import Operands, check_cache
+from .cache import Operands, check_cache, check_query
 from .packing import Packing
 from .pools import with_gradients_of_copies
 from .quantized import Quantized
@@ -33,7 +34,7 @@ class _Options(SequenceOptions, total=False):
 
 @overload
 def block_sparse_attention(
-    query: ArrayLike,
+    query: ArrayLike | Quantized,
     key: ArrayLike | Quantized | View,
     value: ArrayLike | Quantized | View,
     block_indices: ArrayLike | None,
@@ -45,7 +46,7 @@ def block_sparse_attention(
 
 @overload
 def block_sparse_attention(
-    query: ArrayLike,
+    query: ArrayLike | Quantized,
     key: ArrayLike | Quantized | View,
     value: ArrayLike | Quantized | View,
     block_indices: ArrayLike | None,
@@ -57,7 +58,7 @@ def block_sparse_attention(
 
 @overload
 def block_sparse_attention(
-    query: ArrayLike,
+    query: ArrayLike | Quantized,
     key: ArrayLike | Quantized | View,
     value: ArrayLike | Quantized | View,
     block_indices: ArrayLike | None,
@@ -69,7 +70,7 @@ def block_sparse_attention(
 
 @hiding_inner_infs
 def block_sparse_attention(
-    query: ArrayLike,
+    query: ArrayLike | Quantized,
     key: ArrayLike | Quantized | View,
     value: ArrayLike | Quantized | View,
     block_indices: ArrayLike | None,
@@ -95,7 +96,8 @@ def block_sparse_attention(
     A query with no keys gives output 0 and lse -inf.
 
     Args:
-        query: [B, T, N, H].
+        query: [B, T, N, H]. It may be float8_e4m3fn or `Quantized`. With keys in fp8 too, prefill
+            multiplies them in fp8, where the GPU can.
         key: [B, S, K, H], or with `page_table` [pages, page_size, K, H]. It has the query's type,
             or is float8_e4m3fn or `Quantized`. It may be a `View`.
         value: like `key`.
@@ -122,10 +124,10 @@ def block_sparse_attention(
         config: see `Config`.
 
     Returns:
-        The output [B, T, N, H] in the query's type; with `return_residual`, also the float32 lse
-        [B, T, N].
+        The output [B, T, N, H] in the query's type, or bfloat16 if that is narrower; with
+        `return_residual`, also the float32 lse [B, T, N].
     """
-    query = checks.queries("query", query)
+    query = check_query("query", query, "N")
     key, value = (
         check_cache(name, cache, "query", query, page_table is not None)
         for name, cache in (("key", key), ("value", value))
@@ -176,11 +178,17 @@ def _reduce(
 ) -> tuple[jax.Array, jax.Array]:
     """To the internal form."""
     (query, key, value, indices, traced_scale), batched = operands, operands[0].ndim == 4
-    query, scale_factor = split_scale(query if batched else query[None], traced_scale)
+    query = query if batched else query[None]
     if indices is not None:
         indices = jnp.broadcast_to(indices, (*query.shape[:2], key.shape[-2], indices.shape[-1]))
     ranges, sequences = key_ranges(layout, query.shape, key.shape, is_causal, window)
-    arrays = Operands(ranges, query=query, block_indices=indices, scale_factor=scale_factor)
+    arrays = Operands(ranges, block_indices=indices)
+    if query.dtype.itemsize > 1:
+        arrays["query"], arrays["scale_factor"] = split_scale(query, traced_scale)
+    else:
+        arrays.add_cache("query", query, False)
+        scales = [x for x in (arrays["query_scale"], traced_scale) if x is not None]
+        arrays["query_scale"] = jnp.float32(math.prod(scales)) if scales else None
     arrays["sinks"] = None if sinks is None else sinks[None]
     paged = layout.page_table is not None
     for name, cache in (("key", key), ("value", value)):

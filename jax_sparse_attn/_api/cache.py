@@ -35,6 +35,11 @@ def check_format(name: str, given: Any) -> jax.Array | Quantized:
     return dataclasses.replace(given, tensor_scale=scale)
 
 
+def check_query(name: str, given: Any, heads: str) -> jax.Array | Quantized:
+    checks.query_shape(name, query := check_format(name, given), heads)
+    return query
+
+
 def check_cache(
     name: str, given: Any, query_name: str, query: Cache, paged: bool, any_size: bool = False
 ) -> Cache:

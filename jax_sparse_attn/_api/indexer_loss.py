@@ -23,6 +23,7 @@ from .ranges import Ranges, dense_ranges, log_add
 from .scale import check_scale, split_scale
 from .sequences import Layout, Window, check_layout, check_window, key_ranges
 from .view import View
+from .weighted_sum import weighted_sum
 
 DENSE_RANGE = 64  # blocks that the dense loss takes at a time
 
@@ -46,6 +47,7 @@ def indexer_loss(
     query_positions: ArrayLike | None = None,
     packing: Packing | None = None,
     residual: ArrayLike | None = None,
+    loss_weights: ArrayLike | None = None,
     implementation: Implementation | None = None,
     config: Config | None = None,
 ) -> jax.Array:
@@ -63,9 +65,11 @@ def indexer_loss(
         temperature: divides both sets of logits. Like the scales, it may be traced.
         residual: the lse [B, T, N] of attention on the same lists and scale, which saves
             recomputing it. It needs a temperature of 1.
+        loss_weights: floats that broadcast to [B, T, K]. The result is then the weighted sum, whose
+            value and gradients together take one pass over the teacher instead of two.
 
     Returns:
-        float32 [B, T, K].
+        float32 [B, T, K]; with `loss_weights`, a scalar.
     """
     query, index_query = checks.queries("query", query), checks.floats("index_query", index_query)
     key = checks.like("key", copied(key), "query", query)
@@ -76,7 +80,7 @@ def indexer_loss(
     index_query = checks.queries("index_query", index_query, "K")
     index_key = checks.like("index_key", copied(index_key), "index_query", index_query)
     checks.shape("index_key", index_key, "B S K Hi", (*key.shape[:-2], 1, index_query.shape[-1]))
-    indices = lse = None
+    indices = lse = weights = None
     if block_indices is not None:
         indices = checks.lists("block_indices", block_indices, slots)
     scale, traced_scale = check_scale("scale", scale, query.shape[-1] ** -0.5)
@@ -90,10 +94,17 @@ def indexer_loss(
             raise ValueError(f"residual needs a temperature of 1, got {found}")
         lse = checks.floats("residual", residual).astype(jnp.float32)
         checks.shape("residual", lse, "B T N", query.shape[:-1])
+    if loss_weights is not None:
+        weights = checks.floats("loss_weights", loss_weights).astype(jnp.float32)
+        pairs = zip(weights.shape[::-1], slots[::-1], strict=False)
+        if weights.ndim > len(slots) or not all(size in (1, wanted) for size, wanted in pairs):
+            raise ValueError(
+                f"loss_weights must broadcast to {list(slots)}, got shape {list(weights.shape)}"
+            )
     is_causal, window = checks.static_bool("is_causal", is_causal), check_window(local_window_size)
     given: Any = (query_seq_lengths, key_value_seq_lengths, query_positions, packing, None)
     return _loss(
-        (query, key, index_query, index_key, indices, lse),
+        (query, key, index_query, index_key, indices, lse, weights),
         (traced_scale, traced_index, traced_temperature),
         check_layout(Layout(*given), query, key, is_causal or window is not None),
         window=window,
@@ -132,7 +143,7 @@ def _loss(
 ) -> jax.Array:
     batched = operands[0].ndim == 4
     operands = jax.tree.map(lambda x: x if batched else x[None], operands)
-    query, key, index_query, index_key, lists, teacher_lse = operands
+    query, key, index_query, index_key, lists, teacher_lse, weights = operands
     *scales, temperature = traced
     if temperature is not None:
         scales = [(1 if x is None else x) / temperature for x in scales]
@@ -150,7 +161,8 @@ def _loss(
         if (hidden := sequences.get("hidden")) is not None:
             first = hidden[..., None, None] // min(options["block_size"], checks.INT32_MAX)
             ranges = ranges._replace(lists=ranges.lists + first)
-        wide = jnp.promote_types(dtype, jnp.float32)  # the ranges' gradients add up in this
+    if lists is None or weights is not None:  # gradients are added up, or scaled, after the kernels
+        wide = jnp.promote_types(dtype, jnp.float32)
         index_query, index_key = index_query.astype(wide), index_key.astype(wide)
     options["function"] = "indexer_loss"
 
@@ -171,13 +183,24 @@ def _loss(
     student_lse = log_total(student[0], student[1], index_scale, index_factor)
     if teacher_lse is None:
         teacher_lse = log_total(query, key, scale, scale_factor)
-    given = dict(sequences, query=query, key=key, teacher_lse=teacher_lse, student_lse=student_lse)
-    given |= dict(index_query=index_query, index_key=index_key)
-    given |= dict(scale_factor=scale_factor, index_scale_factor=index_factor)
+    given: dict[str, Any] = dict(
+        sequences, query=query, key=key, teacher_lse=teacher_lse, student_lse=student_lse
+    )
+    given |= dict(scale_factor=scale_factor, index_scale_factor=index_factor, lists=ranges.lists)
+    given = {name: x for name, x in given.items() if x is not None}
+    trained = dict(index_query=index_query, index_key=index_key)
     static: Any = dict(options, scale=scale, index_scale=index_scale, index_dtype=dtype)
 
-    def loss(lists: jax.Array) -> jax.Array:
-        return INDEX_LOSS(dict(given, block_indices=lists), **static)[0]
+    def loss(arrays: dict[str, jax.Array]) -> jax.Array:
+        def of_range(lists: jax.Array) -> jax.Array:
+            return INDEX_LOSS(dict(arrays, block_indices=lists), **static)[0]
 
-    total = ranges.reduce(loss, jnp.add)
-    return total if batched else total[0]
+        return ranges._replace(lists=arrays["lists"]).reduce(of_range, jnp.add)
+
+    if weights is None:
+        losses = loss(given | trained)
+        return losses if batched else losses[0]
+    trained["weights"] = jnp.zeros_like(student_lse) + weights
+    if options["implementation"] == "reference":
+        return loss(given | trained).sum()
+    return weighted_sum(loss, trained, given, options["config"], "indexer_loss")

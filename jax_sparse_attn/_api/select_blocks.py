@@ -11,7 +11,7 @@ from .._base.checks import Implementation
 from .._base.config import Config, config_or_default
 from .._base.promotion import default_promotion
 from .._primitives.indexer import SELECT_BLOCKS
-from .cache import Cache, Operands
+from .cache import Cache, Operands, check_query
 from .packing import Packing
 from .quantized import Quantized
 from .selection import check_counts, check_index_key
@@ -27,7 +27,7 @@ class _Options(SequenceOptions, total=False):
 
 @overload
 def select_blocks(
-    index_query: ArrayLike,
+    index_query: ArrayLike | Quantized,
     index_key: ArrayLike | Quantized | View,
     *,
     top_k: int,
@@ -38,7 +38,7 @@ def select_blocks(
 
 @overload
 def select_blocks(
-    index_query: ArrayLike,
+    index_query: ArrayLike | Quantized,
     index_key: ArrayLike | Quantized | View,
     *,
     top_k: int,
@@ -49,7 +49,7 @@ def select_blocks(
 
 @overload
 def select_blocks(
-    index_query: ArrayLike,
+    index_query: ArrayLike | Quantized,
     index_key: ArrayLike | Quantized | View,
     *,
     top_k: int,
@@ -59,7 +59,7 @@ def select_blocks(
 
 
 def select_blocks(
-    index_query: ArrayLike,
+    index_query: ArrayLike | Quantized,
     index_key: ArrayLike | Quantized | View,
     *,
     top_k: int,
@@ -83,9 +83,10 @@ def select_blocks(
     are not described here are as for `block_sparse_attention`.
 
     Args:
-        index_query: [B, T, K, Hi].
+        index_query: [B, T, K, Hi]. It may be float8_e4m3fn or `Quantized`. If the keys have its
+            format, the products do too, where the GPU has such.
         index_key: [B, S, 1, Hi], or with `page_table` [pages, page_size, 1, Hi]. It has the
-            query's type, or is fp8.
+            query's type, unless either is quantized.
         top_k: entries in a list.
         local_blocks: this many blocks that end with the query's own are always kept.
         initial_blocks: so are this many from the sequence's start. Both count toward `top_k`.
@@ -95,7 +96,7 @@ def select_blocks(
         int32 [B, T, K, top_k]: ascending, and then -1. With `return_scores`, a tuple of that and
         the scores.
     """
-    query = checks.queries("index_query", index_query, "K")
+    query = check_query("index_query", index_query, "K")
     key = check_index_key(index_key, query, page_table is not None)
     counts = check_counts(top_k, local_blocks=local_blocks, initial_blocks=initial_blocks)
     is_causal = checks.static_bool("is_causal", is_causal)
@@ -121,13 +122,12 @@ def select_blocks(
     ),
 )
 @default_promotion()
-def _select(
-    query: jax.Array, key: Cache, layout: Layout, *, is_causal: bool, **options: Any
-) -> Any:
+def _select(query: Cache, key: Cache, layout: Layout, *, is_causal: bool, **options: Any) -> Any:
     batched, paged = query.ndim == 4, layout.page_table is not None
     query, key = jax.lax.stop_gradient((query if batched else query[None], key))
     ranges, sequences = key_ranges(layout, query.shape, key.shape, is_causal)
-    operands, sequences = Operands(ranges, query=query), sequences if paged else 1
+    operands, sequences = Operands(ranges), sequences if paged else 1
+    operands.add_cache("query", query, False)
     operands.add_cache("key", key, paged or not batched)
     results = SELECT_BLOCKS.on_views(operands.views, operands, sequences=sequences, **options)
     lists, *scores = (x if batched else x[0] for x in results)

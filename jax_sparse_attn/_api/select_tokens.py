@@ -12,7 +12,7 @@ from .._base.checks import Implementation
 from .._base.config import Config, config_or_default
 from .._base.promotion import default_promotion
 from .._primitives.token_indexer import SELECT_TOKENS
-from .cache import Cache, Operands, check_format
+from .cache import Cache, Operands, check_query
 from .packing import Packing
 from .quantized import Quantized
 from .selection import check_counts, check_index_key
@@ -85,7 +85,8 @@ def select_tokens(
     that are not described here are as for `block_sparse_attention`.
 
     Args:
-        index_query: [B, T, J, D]. If it and the keys are in fp8, so are the products.
+        index_query: [B, T, J, D]. It may be float8_e4m3fn or `Quantized`. If the keys have its
+            format, the products do too, where the GPU has such.
         index_key: [B, S, 1, D], or with `page_table` [pages, page_size, 1, D]. It has the query's
             type, unless either is quantized.
         index_weights: floats of either sign, [B, T, J].
@@ -98,8 +99,7 @@ def select_tokens(
         int32 [B, T, 1, top_k], counted from the sequence's start: ascending, and then -1. With
         `return_scores`, a tuple of that and the scores.
     """
-    query = check_format("index_query", index_query)
-    checks.query_shape("index_query", query, "J")
+    query = check_query("index_query", index_query, "J")
     key = check_index_key(index_key, query, page_table is not None)
     counts = check_counts(top_k, local_tokens=local_tokens, initial_tokens=initial_tokens)
     is_causal = checks.static_bool("is_causal", is_causal)

@@ -118,7 +118,7 @@ def like(name: str, value: Any, other_name: str, other: jax.Array) -> jax.Array:
     return array
 
 
-def heads(name: str, key: Any, query: jax.Array) -> None:
+def heads(name: str, key: Any, query: Any) -> None:
     if key.shape[-2] == 0 or query.shape[-2] % key.shape[-2]:
         raise ValueError(
             f"{name}'s {key.shape[-2]} heads must divide query's {query.shape[-2]} heads"

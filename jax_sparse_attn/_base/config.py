@@ -15,9 +15,10 @@ class Config:
 
     Attributes:
         partial_dtype: the type of partial results in the workspace: the query's (the default), or
-            float32, which saves one rounding and doubles their memory traffic.
+            float32, which saves one rounding and doubles their memory traffic. Those of
+            `deterministic_backward` are float32 for float16 queries.
         max_workspace_bytes: the most scratch memory that one call may take, at any length.
-        deterministic_backward: make attention's gradients repeat bit for bit, which takes longer.
+        deterministic_backward: make gradients repeat bit for bit, which takes longer.
         batch_invariant: make the bits of a row's forward results depend on that row alone.
         residual_name: name the results with `jax.ad_checkpoint.checkpoint_name`, so that a
             `jax.checkpoint` policy that saves this name does not run the forward kernels again.

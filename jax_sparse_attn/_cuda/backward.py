@@ -11,6 +11,7 @@ from .gradients import pairs
 from .gradients.cotangents import boosts_for_attention
 from .gradients.pair_schedule import PairCosts, make_pair_schedule
 from .gradients.rows import RowKernels, Rows
+from .narrow import stored_format
 from .problem import describe
 from .runtime.program import Program
 from .runtime.target import Unsupported, find_target
@@ -32,6 +33,8 @@ def gradients(
         raise Unsupported(
             f"the kernels give no gradients through a {kind} cache, only through flat 16-bit keys"
         )
+    if stored_format(arrays, "query"):
+        raise Unsupported("the kernels give no gradients with a quantized query")
     problem, features = describe(arrays, cache, target, config, block_size, scale, 1, window)
     attend = target.kernel("attend_backward", **features)
     key_shape = (problem.batch, *arrays["key"].shape[1:])  # shared keys have a gradient for each
@@ -44,7 +47,13 @@ def gradients(
     pairs.check_key_slots(problem)
     key_rows = Rows.of_keys(problem.batch, problem.keys, problem.kv_heads, problem.head_dim)
     sum_bytes = problem.group * row_bytes
-    costs = PairCosts(sum_bytes, 2 * sum_bytes, (8, 64), target.family.tiling.rows)
+    # A pair's gradient is not scaled yet, so float16 could not hold it.
+    rounds = (
+        config.deterministic_backward and query.dtype == "bfloat16" and problem.partial_bytes == 2
+    )
+    costs = PairCosts(
+        sum_bytes >> rounds, 2 * sum_bytes, (8, 64), target.family.tiling.rows, rounds
+    )
     schedule = make_pair_schedule(
         problem, costs, config.deterministic_backward, config.max_workspace_bytes
     )
@@ -56,10 +65,7 @@ def gradients(
     operands["sinks"] = float_sinks(arrays, problem.batch, query.shape[2])
     program = Program(operands, results)
     at, row_kernels = program.places, RowKernels(program, target, query.dtype.name)
-    factors, entries = (
-        (at.get("scale_factor"), at.get("row_factors")),
-        problem.top_k * schedule.deterministic,
-    )
+    factors = at.get("scale_factor"), at.get("row_factors")
 
     program.zero(at["key_sums"], key_rows.sum_bytes)
     program.zero(at["value_sums"], key_rows.sum_bytes)
@@ -81,7 +87,7 @@ def gradients(
             batch_key_slots=problem.kv_heads * problem.keys,
         )
         program.launch(attend, plan.l2_group_count * plan.l2_group_work_items, params)
-        row_kernels.round(rows, at["query_sums"], at["d_query"], scale, *factors, entries)
+        row_kernels.round(rows, at["query_sums"], at["d_query"], scale, *factors, schedule)
     row_kernels.round(key_rows, at["key_sums"], at["d_key"], scale, *factors)
     row_kernels.round(key_rows, at["value_sums"], at["d_value"])
     outputs = program.call()

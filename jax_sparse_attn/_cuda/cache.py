@@ -2,14 +2,15 @@
 
 from collections.abc import Mapping
 
+import jax
 import jax.numpy as jnp
 
 from .._base.checks import INT32_MAX
 from .._kernels.cache import params as cache_params
-from ..reference.formats import format_of
 from ..reference.views import Views
 from .calls import Arrays, check_limits, int32s, present
 from .geometry import check_alike, find_geometry
+from .narrow import stored_format, times_size, widened
 from .runtime.program import Place, TensorMap
 from .runtime.target import Unsupported
 
@@ -31,10 +32,11 @@ class Cache:
         self.row_keys = (
             arrays["page_table"].shape[1] * self.page_size if self.paged else key.shape[1]
         )
+        self.table_entries = arrays["page_table"].size if self.paged else 0
         self.row_stride = self.row_keys if self.paged else max(key.token_stride(0), self.row_keys)
         self.is_empty = 0 in (*key.shape, self.row_keys)
         self.has_small_pages = self.paged and self.page_size < cache_params.PIECE
-        formats = [self._format(name) for name in self._names]
+        formats = [stored_format(arrays, name) for name in self._names]
         self.format = formats[0]
         if len(set(formats)) > 1:
             found = " and ".join(format or "16-bit" for format in formats)
@@ -47,10 +49,6 @@ class Cache:
         numbered = len(arrays["query"]) * self.row_keys if self.paged else 0
         keys = max(numbered, *(place.tokens for place in self._places.values()))
         check_limits({"keys over all batch rows": (keys, INT32_MAX - 1024)})
-
-    def _format(self, name: str) -> str | None:
-        data, scales = self._arrays[name], self._arrays.get(f"{name}_block_scales")
-        return format_of(data, scales).name if data.dtype.itemsize == 1 else None
 
     def longest(self, sequences: int) -> int:
         """The most keys of one sequence."""
@@ -75,6 +73,38 @@ class Cache:
                 table = key.renumber(table, row)
             operands["page_table"], row = table, jnp.arange(len(table), dtype=jnp.int32)[:, None]
         return operands | {"key_start": arrays["key_start"] + row * self.row_stride}
+
+    def in_order(self, name: str) -> tuple[jax.Array, jax.Array | None]:
+        """Copies of the data and any block scales: flat, or with a page for each table entry."""
+        place, row = self._places[name], self._arrays["key_row"]
+        first = row * place.strides[0]
+        if self.paged:
+            pages = self._arrays["page_table"].clip(0, place.shape[1] - 1)
+            first = (first[:, None] + pages * place.strides[1]).reshape(1, -1)
+        for size, stride in zip(place.shape[-2:], place.strides[-2:], strict=True):
+            first = first[..., None] + stride * jnp.arange(size, dtype=jnp.int32)
+        rows = first + (0 if place.first_row is None else place.first_row)
+        leaves = self._arrays[name], self._arrays.get(f"{name}_block_scales")
+        return jax.tree.map(lambda x: x.reshape(-1, x.shape[-1]).at[rows].get(mode="clip"), leaves)
+
+    def dequantized(self, dtype: jnp.dtype, scale: float) -> Arrays:
+        """The call's arrays with a 16-bit copy of what its rows hold. Values keep their scale."""
+        arrays, key_scale = self._arrays, self._arrays.get("key_scale", jnp.float32(1))
+        copy = {name: x for name, x in arrays.items() if name not in _PARTS[:-1]}
+        copy["key"] = widened(*self.in_order("key"), jnp.sign(key_scale), dtype)
+        copy["value"] = widened(*self.in_order("value"), 1, dtype)
+        copy["scale_factor"] = times_size(arrays, key_scale, scale)
+        copy["key_row"] = jnp.arange(len(arrays["key_row"]), dtype=jnp.int32)
+        if self.paged:
+            table = arrays["page_table"]
+            own = jnp.arange(table.size, dtype=jnp.int32).reshape(table.shape)
+            copy["page_table"] = jnp.where((table >= 0) & (table < self._key.shape[1]), own, -1)
+        return copy
+
+    @property
+    def rows(self) -> int:
+        """In the larger of the two operands."""
+        return max(place.rows for place in self._places.values())
 
     def flat_params(self, places: Mapping[str, Place], tile_rows: int) -> cache_params.FlatCache:
         """With maps for tiles of `tile_rows` keys, or for 0 without."""

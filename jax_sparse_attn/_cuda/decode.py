@@ -17,6 +17,7 @@ RESIDENT = 2  # CTAs on an SM
 TURN = PIECE * WARPS  # keys
 WAVES = 4  # of long splits, so that the last of them ends soon after the others
 MOST_MERGING = 1 << 17  # threads
+MOST_TABLE_LINES = 1024  # of 128 bytes; a larger page table is not worth reading ahead
 
 
 def _plan(problem: Problem, tokens: int, wave: int, split_bytes: int, budget: int) -> SplitPlan:
@@ -31,10 +32,10 @@ def add_decode(
     program: Program,
     target: Target,
     problem: Problem,
-    features: dict[str, Any],
     cache: Cache,
     scale_log2: float,
     budget: int,
+    features: dict[str, Any],
     routed_tokens: int = 0,
 ) -> None:
     """If the call is routed, for the `routed_tokens` or fewer that the operand "decodes" marks."""
@@ -67,6 +68,7 @@ def add_decode(
     cache_params, small_pages = cache.params(at), Pages()
     if cache.has_small_pages:
         cache_params, small_pages = cache_params._replace(pages=Pages()), cache_params.pages
+    table_lines = ceil_div(cache.table_entries, 32) * cache_params.pages.is_paged
     params = AttendDecode(
         cache=cache_params,
         small_pages=small_pages,
@@ -80,6 +82,7 @@ def add_decode(
         lse=at["lse"],
         partials=at.get("split_outputs"),
         partial_lse=at.get("split_lse"),
+        table_lines=table_lines if table_lines <= MOST_TABLE_LINES else 0,
         per_batch_row=reciprocal(problem.queries),
         per_split=reciprocal(ctas),
         per_head=reciprocal(warp_tiles),

@@ -1,6 +1,6 @@
 """Launch the indexer's loss and its gradients, on the planning of attention's backward pass.
 
-One kernel gives the gradients if there is a cotangent, and otherwise each entry's loss.
+One kernel gives each entry's loss, the gradients, or both. The loss is the gradient of its weights.
 """
 
 import functools
@@ -53,26 +53,33 @@ class _Call:
         self._scales_log2 = scale * LOG2_E, index_scale * LOG2_E
 
     @functools.cached_property
-    def _schedule(self) -> PairSchedule:
+    def schedule(self) -> PairSchedule:
         teacher, index_dim = self.teacher, self.student.head_dim
         slot_bytes = 2 * teacher.group * teacher.head_dim + 6 * index_dim
         sum_bytes = 4 * index_dim * self._backward
-        costs = PairCosts(sum_bytes, slot_bytes, (1, 4), self.target.family.tiling.rows)
-        return make_pair_schedule(self.student, costs, False, self._config.max_workspace_bytes)
+        in_turn = self._backward and self._config.deterministic_backward
+        tiles = 1, 1 if in_turn else 4  # each gathered tile may add to the keys
+        costs = PairCosts(sum_bytes, slot_bytes, tiles, self.target.family.tiling.rows)
+        return make_pair_schedule(self.student, costs, in_turn, self._config.max_workspace_bytes)
 
-    def program(self, **results: jax.ShapeDtypeStruct) -> Program:
+    def program(self, with_losses: bool, **results: jax.ShapeDtypeStruct) -> Program:
         """The kernel takes a copy of the index keys for each key-value head."""
         pairs.check_key_slots(self.student)
         arrays = scale_for_loss(self._arrays) if self._backward else self._arrays
         query, key = (arrays[n].astype(arrays["query"].dtype) for n in ("index_query", "index_key"))
         operands = present(arrays, *_OPERANDS, *_FACTORS)
         operands |= {"index_query": query, "index_key": jnp.repeat(key, self.student.kv_heads, 2)}
-        return Program(operands | self._cache.operands(), results)
+        program = Program(operands | self._cache.operands(), results)
+        if with_losses:
+            shape = (*query.shape[:3], self.teacher.top_k)
+            losses = program.add_result("losses", jax.ShapeDtypeStruct(shape, jnp.float32))
+            program.zero(losses, 4 * math.prod(shape))
+        return program
 
     def launch_chunks(self, program: Program) -> Iterator[Rows]:
         """Plan and launch each query chunk, and then yield its rows."""
         at, teacher, backward = program.places, self.teacher, self._backward
-        for rows, plan in pairs.plan_chunks(program, self.target, self._schedule, not backward):
+        for rows, plan in pairs.plan_chunks(program, self.target, self.schedule, True):
             params = IndexLoss(
                 query=at["query"],
                 key=at["key"],
@@ -101,39 +108,40 @@ class _Call:
 
 def loss(arrays: Arrays, config: Config, **options: Any) -> list[jax.Array]:
     call = _Call(arrays, config, **options)
-    shape = (*arrays["block_indices"].shape[:3], call.teacher.top_k)
     if call.teacher.is_empty:
-        return [jnp.zeros(shape[:3], jnp.float32)]
-    program = call.program(losses=jax.ShapeDtypeStruct(shape, jnp.float32))
-    program.zero(program.places["losses"], 4 * math.prod(shape))
-    list(call.launch_chunks(program))
-    return [program.call()["losses"].sum(-1)]
+        return [jnp.zeros(arrays["block_indices"].shape[:3], jnp.float32)]
+    list(call.launch_chunks(program := call.program(with_losses=True)))
+    return [program.call()["losses"].sum(-1) * arrays.get("weights", 1)]
 
 
 def gradients(arrays: Arrays, config: Config, **options: Any) -> Arrays:
-    call, query = _Call(arrays, config, **options), arrays["index_query"]
-    problem, scale = call.student, options["index_scale"]
-    if config.deterministic_backward:
-        raise Unsupported("the loss's gradient kernels cannot honour deterministic_backward")
+    d_loss, is_weighted = arrays["d_loss"], "weights" in arrays
+    call = _Call(arrays | {"d_loss": d_loss * arrays.get("weights", 1)}, config, **options)
+    problem, scale, query = call.student, options["index_scale"], arrays["index_query"]
     # Keys that batch rows share have a gradient for each.
     key_shape = (len(query), *arrays["index_key"].shape[1:])
     if call.teacher.is_empty:
-        return {
-            "index_query": jnp.zeros_like(query),
-            "index_key": jnp.zeros(key_shape, query.dtype),
-        }
+        given = present(arrays, "index_query", "weights")
+        zeros = {name: jnp.zeros_like(x) for name, x in given.items()}
+        return zeros | {"index_key": jnp.zeros(key_shape, query.dtype)}
 
-    key_rows = Rows.of_keys(problem.batch, problem.keys, 1, problem.head_dim)
+    heads = problem.kv_heads if config.deterministic_backward else 1  # that have sums of their own
+    key_rows = Rows.of_keys(problem.batch, problem.keys, heads, problem.head_dim)
+    key_dtype = query.dtype if heads == 1 else jnp.dtype("float32")
     program = call.program(
+        is_weighted,
         d_index_query=jax.ShapeDtypeStruct(query.shape, query.dtype),
-        d_index_key=jax.ShapeDtypeStruct(key_shape, query.dtype),
+        d_index_key=jax.ShapeDtypeStruct((*key_shape[:2], heads, key_shape[3]), key_dtype),
         key_sums=scratch(key_rows.sum_bytes),
     )
     at, row_kernels = program.places, RowKernels(program, call.target, query.dtype.name)
-    factors = at.get("index_scale_factor"), at.get("row_factors")
+    factors = scale, at.get("index_scale_factor"), at.get("row_factors")
     program.zero(at["key_sums"], key_rows.sum_bytes)
     for rows in call.launch_chunks(program):
-        row_kernels.round(rows, at["query_sums"], at["d_index_query"], scale, *factors)
-    row_kernels.round(key_rows, at["key_sums"], at["d_index_key"], scale, *factors)
+        row_kernels.round(rows, at["query_sums"], at["d_index_query"], *factors, call.schedule)
+    key_kernels = RowKernels(program, call.target, key_dtype.name)
+    key_kernels.round(key_rows, at["key_sums"], at["d_index_key"], *factors)
     results = program.call()
-    return {name: results[f"d_{name}"] for name in ("index_query", "index_key")}
+    d_key = results["d_index_key"].sum(2, keepdims=True).astype(query.dtype)
+    d_weights = {"weights": results["losses"].sum(-1) * d_loss} if is_weighted else {}
+    return d_weights | {"index_query": results["d_index_query"], "index_key": d_key}

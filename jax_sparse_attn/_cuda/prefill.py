@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import jax.numpy as jnp
+
 from .._kernels.prefill.params import ROUND_WORDS, AttendStrays, AttendTiles
 from .cache import PANEL, Cache
 from .prefill_plan import plan_chunk
@@ -9,14 +11,17 @@ from .prefill_schedule import make_schedule
 from .problem import Problem
 from .runtime.program import Place, Program, TensorMap
 from .runtime.target import Target
-from .splits import prefill_ranges
+from .splits import prefill_places
 
 
-def _query_map(problem: Problem, query: Place) -> TensorMap:
-    heads, head_bytes = problem.kv_heads * problem.group, 2 * problem.head_dim
+def _query_map(problem: Problem, query: Place, dtype: str) -> TensorMap:
+    heads, head_bytes = (
+        problem.kv_heads * problem.group,
+        problem.head_dim * jnp.dtype(dtype).itemsize,
+    )
     return TensorMap(
         query,
-        dims=(problem.head_dim, heads, problem.batch * problem.queries),
+        dims=(head_bytes // 2, heads, problem.batch * problem.queries),
         box=(PANEL, problem.group, problem.consumer_tokens),
         strides=(head_bytes, heads * head_bytes),
     )
@@ -26,10 +31,10 @@ def add_prefill(
     program: Program,
     target: Target,
     problem: Problem,
-    features: dict[str, Any],
     cache: Cache,
     scale_log2: float,
     budget: int,
+    features: dict[str, Any],
     may_stray: bool,
 ) -> None:
     attend_strays = target.kernel("attend_strays", **features)
@@ -38,7 +43,7 @@ def add_prefill(
         problem, may_stray = problem._replace(top_k=1), False
     schedule = make_schedule(problem, budget, may_stray)
     program.add_workspace(schedule.offsets())
-    at = program.places | prefill_ranges(program.places)
+    at = prefill_places(program.places)
     cache_params = cache.params(at, problem.block_size)
     counters = at["tile_counter"] if schedule.has_strays else at["rounds"].plus(8 * ROUND_WORDS)
     strays = AttendStrays(
@@ -66,7 +71,7 @@ def add_prefill(
                 program.launch(attend_strays, ctas, strays._replace(this_round=this_round))
             tiles = AttendTiles(
                 cache=cache_params,
-                query_map=_query_map(problem, at["query"]),
+                query_map=_query_map(problem, at["query"], features["dtype"]),
                 query=at["query"],
                 sinks=at.get("sinks"),
                 output=at["output"],

@@ -6,7 +6,7 @@ from .prefill_schedule import ZEROED_TABLES, Schedule
 from .runtime.program import Program
 from .runtime.target import Target
 from .runtime.workspace import ceil_div
-from .splits import prefill_ranges
+from .splits import prefill_places
 
 
 def _quorums(schedule: Schedule) -> tuple[int, int]:
@@ -27,7 +27,7 @@ def plan_chunk(
     l2_groups: int,
 ) -> None:
     problem, tiles = schedule.problem, l2_groups * schedule.l2_group_tiles
-    at = program.places | prefill_ranges(program.places)
+    at = prefill_places(program.places)
     consumer_quorum, tile_quorum = _quorums(schedule)
     plan_tiles = PlanTiles(
         pages=cache.pages(at),

@@ -1,5 +1,7 @@
 """Send block selection to the sweeps, to the decode kernels, or to both."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 
@@ -10,14 +12,15 @@ from ..reference.select import empty_lists, list_shapes
 from ..reference.views import Views
 from . import select_decode
 from .cache import Cache
-from .calls import Arrays, check_budget, check_limits
+from .calls import Arrays, check_budget, check_limits, present
 from .choose import Choice
+from .narrow import IndexQuery, query_shape
 from .problem import MAX_TOP_K, kernel_blocks
 from .routing import MAX_QUERIES, route
 from .runtime.program import Program
 from .runtime.target import Unsupported, find_target
 from .runtime.workspace import MAX_SCORE_BYTES
-from .select_sweep import add_sweeps
+from .select_sweep import add_sweeps, sweep_target
 
 MAX_BLOCK_SIZE = 1 << 24
 
@@ -35,9 +38,9 @@ def select(
     views: Views = (),
 ) -> list[jax.Array]:
     """Return the lists and any scores, or raise Unsupported."""
-    target, cache, query = find_target(config), Cache(arrays, views), arrays["query"]
-    batch, queries, heads, head_dim = query.shape
-    features = dict(dtype=query.dtype.name, head_dim=head_dim, cache=cache.format)
+    target, cache, query = find_target(config), Cache(arrays, views), IndexQuery(arrays)
+    batch, queries, heads, head_dim = query_shape(arrays)
+    features = dict(dtype=query.wide_dtype, head_dim=head_dim, cache=cache.format)
     target.kernel("score_blocks", **features)
     longest, tokens = cache.longest(sequences), batch * queries
     kernel_blocks(block_size, longest)
@@ -61,21 +64,34 @@ def select(
     if cache.has_small_pages:
         check_budget(select_decode.least_bytes(choice, tile_tokens), budget)
     sweeps = not (cache.has_small_pages or (may_decode and queries == tile_tokens))
-    operands = {"query": query, "position": arrays["position"]} | cache.operands()
-    if is_routed := sweeps and may_decode and sequences > 1:
+    is_routed, narrow = sweeps and may_decode and sequences > 1, {"dtype": query.narrow_dtype}
+    is_narrow = sweeps and sweep_target(config, top_k, return_scores).has_kernel(
+        "score_blocks", **narrow
+    )
+    # The kernels take only the signs of float32 scales.
+    sizes = [] if query.row_scales is None else [jnp.abs(query.row_scales)]
+    sizes += present(arrays, "query_scale").values()
+    operands = {"query": query.wide_codes(math.prod(map(jnp.sign, sizes)))}
+    sizes += present(arrays, "key_scale").values()
+    if is_narrow:
+        codes = query.narrow_codes(math.prod(map(jnp.sign, sizes)))
+        operands |= {"prefill_query" if is_routed else "query": codes.pop("query")} | codes
+    operands |= {"position": arrays["position"]} | cache.operands()
+    if is_routed:
         routes = route(operands, tile_tokens, most := min(most, batch * sequences, tokens))
         operands |= routes.for_prefill(operands) | {"lengths": routes.lengths}
 
     results = dict(zip(("lists", "scores"), list_shapes(shape, return_scores), strict=False))
     program = Program(operands, results)
     if sweeps:
-        add_sweeps(program, config, features, cache, choice, shape[:2], sequences)
+        own = features | narrow if is_narrow else features
+        add_sweeps(program, config, own, cache, choice, shape[:2], sequences)
     if is_routed or not sweeps:
         select_decode.add_decode(
             program, target, features, cache, choice, tokens, tile_tokens, most
         )
     called = program.call()
-    if return_scores and cache.format:  # the kernels take only the tensor scale's sign
-        scores, size = called["scores"], jnp.abs(operands["key_scale"])
+    if return_scores and sizes:
+        scores, size = called["scores"], jnp.abs(math.prod(sizes))
         called["scores"] = jnp.where(jnp.isfinite(scores), scores * size, scores)
     return [called[name] for name in results]

@@ -1,6 +1,5 @@
 """Launch block selection for many rows: sweeps over the keys, each followed by a merge."""
 
-import dataclasses
 import itertools
 from typing import Any
 
@@ -14,7 +13,7 @@ from .problem import kernel_blocks
 from .runtime.program import Program
 from .runtime.target import Target, find_target, multiprocessors
 from .runtime.workspace import ALIGNMENT, MAX_SCORE_BYTES, ceil_div, lay_out
-from .splits import SplitPlan, Tiles, even_splits, prefill_ranges
+from .splits import SplitPlan, Tiles, even_splits, prefill_places
 
 WAVES = 4  # of splits, where the tiles alone are fewer
 LEAST_STEPS = 4  # in a split
@@ -22,6 +21,22 @@ LEAST_STEPS = 4  # in a split
 
 def _tile_rows(target: Target) -> int:
     return target.family.tiling.consumers * target.family.tiling.rows
+
+
+def _sizes(top_k: int, scored: bool) -> tuple[int, int, int]:
+    """A sweep's capacity, a row's bytes beside its candidates, and the tables' padding."""
+    return (
+        NARROW if top_k <= NARROW else WIDE,
+        8 + 4 * top_k * (1 + scored),
+        (3 + scored) * ALIGNMENT,
+    )
+
+
+def sweep_target(config: Config, top_k: int, scored: bool) -> Target:
+    """With little workspace the portable one, whose tiles are smaller."""
+    target, (capacity, row_bytes, padding) = find_target(config), _sizes(top_k, scored)
+    fits = _tile_rows(target) * (8 * capacity + row_bytes) + padding <= config.max_workspace_bytes
+    return target if fits else target.portable()
 
 
 def add_sweeps(
@@ -35,14 +50,11 @@ def add_sweeps(
 ) -> None:
     """For queries of `shape` [B, T]. A routed call's decode tokens get empty lists."""
     (batch, queries), top_k, at = shape, choice.top_k, program.places
-    target, capacity, scored = (
-        find_target(config),
-        NARROW if top_k <= NARROW else WIDE,
-        "scores" in at,
+    scored = "scores" in at
+    target, (capacity, row_bytes, padding) = (
+        sweep_target(config, top_k, scored),
+        _sizes(top_k, scored),
     )
-    row_bytes, padding = 8 + 4 * top_k * (1 + scored), (3 + scored) * ALIGNMENT
-    if _tile_rows(target) * (8 * capacity + row_bytes) + padding > config.max_workspace_bytes:
-        target = find_target(dataclasses.replace(config, portable=True))  # its tiles are smaller
     score, choose = target.kernel("score_blocks", **features), target.kernel("choose_blocks")
     tile_rows, (part_size, parts) = (
         _tile_rows(target),
@@ -73,11 +85,9 @@ def add_sweeps(
         **tables,
     )
     program.add_workspace(offsets)
-    ranges = prefill_ranges(at)
+    at = prefill_places(at)
     if is_planned:
-        splits = plan.launch(
-            program, target, Tiles(tiles, tile_rows, queries, choice.heads), ranges
-        )
+        splits = plan.launch(program, target, Tiles(tiles, tile_rows, queries, choice.heads), at)
     for first, done in itertools.product(range(0, tiles, chunk_tiles), range(0, top_k, capacity)):
         count = min(chunk_tiles, tiles - first)
         shared = dict(candidates=at["candidates"], cutoffs=at["cutoffs"], splits=splits)
@@ -87,8 +97,9 @@ def add_sweeps(
         sweep = ScoreBlocks(
             cache=cache.params(at, STEP_KEYS),
             query=at["query"],
-            key_start=ranges["key_start"],
-            visible=ranges["visible"],
+            query_block_scales=at.get("query_block_scales"),
+            key_start=at["key_start"],
+            visible=at["visible"],
             position=at["position"],
             part_shift=part_size.bit_length() - 1,
             parts=parts,

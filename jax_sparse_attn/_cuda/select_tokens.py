@@ -11,16 +11,16 @@ from .._kernels.choose.params import MAX_TOP_K
 from .._kernels.select_tokens.params import COLUMNS, CONSUMERS, SPLIT_MULTIPLE, ScoreTokens
 from .._kernels.splits.params import LONG, Splits
 from .._kernels.variant import PORTABLE
-from ..reference.formats import FP8
 from ..reference.select import empty_lists, list_shapes
 from ..reference.views import Views
 from .cache import Cache
 from .calls import Arrays, check_budget, check_limits, present
 from .choose import Choice
+from .narrow import IndexQuery, query_shape
 from .routing import MAX_QUERIES, route
 from .runtime.installed import Kernel
 from .runtime.program import Program
-from .runtime.target import Target, Unsupported, find_target, multiprocessors
+from .runtime.target import Target, find_target, multiprocessors
 from .runtime.workspace import MAX_SCORE_BYTES, ceil_div, even_share, lay_out
 from .splits import SplitPlan, Tiles, even_splits
 
@@ -56,18 +56,8 @@ def _plan(tiles: int, longest: int) -> SplitPlan:
     return SplitPlan(tiles, longest, least_keys, multiprocessors(), MAX_ROUNDS, spans=COLUMNS)
 
 
-def _query_dtype(target: Target, query: jax.Array, key: jax.Array) -> jnp.dtype:
-    """That of the products. Both 16-bit types hold every e4m3 value."""
-    if query.dtype.itemsize > 1:
-        return query.dtype
-    if query.dtype != FP8:
-        raise Unsupported("the kernels take index_query in 16 bits, fp8 or fp8_rows, got nvfp4")
-    return jnp.dtype("float16") if key.dtype == FP8 and target.family == PORTABLE else key.dtype
-
-
 def _padded_heads(arrays: Arrays) -> Arrays:
     """Up to a power of two. Heads are repeated at half their weight: 0 would make NaN of inf."""
-    arrays = present(arrays, "query", "query_block_scales", "weights")
     heads = arrays["query"].shape[2]
     wanted = max(1 << (heads - 1).bit_length(), LEAST_HEADS)
     while heads < wanted:
@@ -117,10 +107,11 @@ def select(
 ) -> list[jax.Array]:
     """Return the lists and any scores, or raise Unsupported."""
     target, cache = find_target(config), Cache(arrays, views)
-    batch, queries, heads, head_dim = arrays["query"].shape
+    (batch, queries, heads, head_dim), query = query_shape(arrays), IndexQuery(arrays)
     format = "fp8" if cache.format == "fp8_rows" else cache.format
-    dtype = _query_dtype(target, arrays["query"], arrays["key"])
-    score = target.kernel("score_tokens", cache=format, dtype=dtype.name, head_dim=head_dim)
+    is_narrow = target.has_kernel("score_tokens", dtype=query.narrow_dtype)
+    dtype = query.narrow_dtype if is_narrow else query.wide_dtype
+    score = target.kernel("score_tokens", cache=format, dtype=dtype, head_dim=head_dim)
     tokens, longest = batch * queries, cache.longest(sequences)
     limits = {"index heads": (heads, MAX_HEADS), "entries in a list": (top_k, MAX_TOP_K)}
     limits |= {"queries (B * T)": (tokens, INT32_MAX // (2 * MAX_HEADS))}
@@ -129,7 +120,9 @@ def select(
     if 0 in shape or cache.is_empty:
         return empty_lists(shape, return_scores)
 
-    operands = _padded_heads(arrays | {"query": arrays["query"].astype(dtype)})
+    operands = query.narrow_codes() if is_narrow else {"query": query.wide_codes()}
+    operands |= {} if query.row_scales is None else {"query_scales": query.row_scales}
+    operands = _padded_heads(operands | {"weights": arrays["weights"]})
     operands |= present(arrays, "query_scale", "position") | cache.operands()
     heads, choice = operands["query"].shape[2], Choice(top_k, local_tokens, initial_tokens, longest)
     check_budget(4 * choice.stride, config.max_workspace_bytes)
@@ -160,10 +153,12 @@ def select(
             base = ScoreTokens(
                 query=at["query"],
                 weights=at["weights"],
-                query_scales=at.get("query_block_scales"),
+                query_scales=at.get("query_scales"),
+                query_block_scales=at.get("query_block_scales"),
                 query_scale=at.get("query_scale"),
                 key=keys.key,
-                key_scales=keys.key_block_scales,
+                key_scales=keys.key_block_scales if cache.format == "fp8_rows" else None,
+                key_block_scales=keys.key_block_scales,
                 key_scale=keys.key_scale,
                 pages=keys.pages,
                 token_rows=keys.token_rows,

@@ -73,6 +73,6 @@ class SplitPlan(NamedTuple):
         return splits
 
 
-def prefill_ranges(places: Mapping[str, Place]) -> dict[str, Place]:
-    """Those that leave out the decode tokens, if the call is routed."""
-    return {name: places.get(f"prefill_{name}", places[name]) for name in ("key_start", "visible")}
+def prefill_places(places: Mapping[str, Place]) -> dict[str, Place]:
+    """An operand "prefill_x" stands in for "x", such as ranges that leave out the decode tokens."""
+    return {name: places.get(f"prefill_{name}", place) for name, place in places.items()}

@@ -60,6 +60,11 @@ def _mixed_step(pool: jax.Array, index_query: jax.Array, query: jax.Array, **opt
     return _attend(query, heads[:, :, 1 : 1 + kv_heads], heads[:, :, -kv_heads:], lists, **options)
 
 
+def _stored(x: np.ndarray, format: Any) -> Any:
+    """Small multiples of a half stay exact."""
+    return quantize(x, format, tensor_scale=1) if format else x
+
+
 class Job:
     """MiniMax-M3's shape in bfloat16, or a part of it. Make it before any other array.
 
@@ -112,6 +117,10 @@ class Job:
         table = self._rng.permuted(np.tile(pages, (decode_batch or 1, 1)), axis=1)
         return Call(_attend_to_pages, per_query, shared | {"page_table": table})
 
+    def narrow_attention(self) -> Call:
+        call = self.attention("fp8")
+        return call._replace(per_query=call.per_query | {"query": quantize(self.query, "fp8")})
+
     def small_cache(self) -> Call:
         """Of less than 128 KiB, for which Blackwell needs other tensor maps."""
         per_query = {name: x[:, :200] for name, x in self._queries().items()}
@@ -147,18 +156,19 @@ class Job:
         table = self._rng.permuted(np.tile(np.arange(len(pool), dtype=np.int32), (4, 1)), axis=1)
         return Call(_mixed_step, per_query, {"pool": pool, "page_table": table})
 
-    def selection(self) -> Call:
+    def selection(self, format: Any = None) -> Call:
         select = functools.partial(select_blocks, top_k=self.top_k, is_causal=True)
-        query, key = self._index_arrays()
+        query, key = (_stored(x, format) for x in self._index_arrays())
         return Call(
             select, dict(index_query=query, query_positions=self.positions), {"index_key": key}
         )
 
-    def loss(self) -> Call:
+    def loss(self, deterministic: bool = False) -> Call:
         query, key = self._index_arrays()
         per_query, shared = self._queries() | {"index_query": query}, {"key": self.key}
         loss = functools.partial(indexer_loss, is_causal=True)
-        return Call(loss, per_query, shared | {"index_key": key}, ("index_query", "index_key"))
+        floats = ("index_query", "index_key")
+        return Call(loss, per_query, shared | {"index_key": key}, floats, deterministic)
 
     def token_attention(self) -> Call:
         queries = self.tokens // 16
@@ -200,12 +210,11 @@ class Job:
         per_query = dict(index_query=query, index_weights=weights, query_positions=positions)
         return per_query, {"index_key": key}
 
-    def token_selection(self, narrow: bool = False) -> Call:
+    def token_selection(self, format: Any = None) -> Call:
         """In fp8 it is a step of decode."""
-        per_query, shared = self._token_index(2 if narrow else self.tokens // 16)
-        if narrow:
-            per_query["index_query"] = per_query["index_query"].astype(jnp.float8_e4m3fn)
-            shared["index_key"] = shared["index_key"].astype(jnp.float8_e4m3fn)
+        per_query, shared = self._token_index(2 if format == "fp8" else self.tokens // 16)
+        per_query["index_query"] = _stored(per_query["index_query"], format)
+        shared["index_key"] = _stored(shared["index_key"], format)
         select = functools.partial(select_tokens, top_k=self.tokens // 8, is_causal=True)
         return Call(select, per_query, shared)
 
@@ -225,6 +234,7 @@ CALLS: dict[str, Callable[[Job], Call]] = {
     "deterministic-backward": lambda job: job.backward(deterministic=True),
     "paged-prefill": lambda job: job.attention(page_size=16),
     "fp8-prefill": lambda job: job.attention("fp8"),
+    "all-fp8-prefill": Job.narrow_attention,
     "paged-nvfp4-prefill": lambda job: job.attention("nvfp4", 128),
     "paged-decode": lambda job: job.attention(None, 128, decode_batch=64),
     "fp8-decode": lambda job: job.attention("fp8", decode_batch=1),
@@ -232,13 +242,17 @@ CALLS: dict[str, Callable[[Job], Call]] = {
     "dense-window-backward": Job.dense_window,
     "mixed-batch": Job.mixed_batch,
     "selection": Job.selection,
+    "fp8-selection": lambda job: job.selection("fp8"),
+    "nvfp4-selection": lambda job: job.selection("nvfp4"),
     "indexer-loss": Job.loss,
+    "deterministic-indexer-loss": lambda job: job.loss(deterministic=True),
     "token-attention": Job.token_attention,
     "token-backward": Job.token_backward,
     "deterministic-token-backward": lambda job: job.token_backward(deterministic=True),
     "token-backward-with-values": Job.token_backward_with_values,
     "two-cache-token-decode": Job.token_decode,
     "token-selection": Job.token_selection,
-    "fp8-token-selection": lambda job: job.token_selection(narrow=True),
+    "fp8-token-selection": lambda job: job.token_selection("fp8"),
+    "nvfp4-token-selection": lambda job: job.token_selection("nvfp4"),
     "token-indexer-loss": Job.token_loss,
 }

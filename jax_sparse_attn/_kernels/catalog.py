@@ -20,7 +20,7 @@ from .token_sparse import params as token_sparse
 from .variant import FAMILIES, PORTABLE, SM90, SM100, Family, Variant, runs_on
 
 DTYPES = ("bfloat16", "float16")
-FP8 = "float8_e4m3fn"
+FP8, FP4 = "float8_e4m3fn", "float4_e2m1fn"  # as a dtype: the queries have the cache's format
 QUANTIZED = ("fp8", "nvfp4")  # each is a class in cache/formats.py
 
 
@@ -36,9 +36,10 @@ _ANY_FLOAT = _features(dtype=(*DTYPES, "float32"))
 _BLOCKS = _features(head_dim=_SIZES, block_size=_SIZES)
 _PREFILL = _BLOCKS + _features(head_dim=[128], block_size=_SIZES, cache=QUANTIZED)
 _DECODE = _features(head_dim=_SIZES) + _features(head_dim=[128], cache=QUANTIZED)
-_SELECT = _features(head_dim=_SIZES, cache=(None, "fp8"))
+_SELECT = _features(head_dim=_SIZES, cache=(None, "fp8")) + _features(
+    head_dim=[128], cache=["nvfp4"]
+)
 _LOSS = _features(head_dim=_SIZES, block_size=_SIZES, index_dim=_SIZES)
-_NARROW_SELECT = _features(dtype=[FP8], head_dim=_SIZES, cache=["fp8"])  # not for mma.sync
 _TOKENS = _features(head_dim=(576, 512))
 _SEPARATE_VALUES = _features(head_dim=(256, 128))
 _ANY_FORMAT = {"cache": token_sparse.ANY_FORMAT}
@@ -52,7 +53,7 @@ _FAMILY_KERNELS: dict[str, tuple[type, list[dict[str, Any]], Sequence[Family]]] 
     "select.score_blocks": (select.ScoreBlocks, _SELECT, FAMILIES),
     "select.score_decode": (select.ScoreDecode, _SELECT, (PORTABLE,)),
     "indexer_loss.index_loss": (indexer_loss.IndexLoss, _LOSS, FAMILIES),
-    "select_tokens.score_tokens": (select_tokens.ScoreTokens, _SELECT + _NARROW_SELECT, FAMILIES),
+    "select_tokens.score_tokens": (select_tokens.ScoreTokens, _SELECT, FAMILIES),
     "token_loss.score_entries": (token_loss.Entries, _features(head_dim=_SIZES), (PORTABLE,)),
     "token_loss.entry_gradients": (token_loss.Entries, _features(head_dim=_SIZES), (PORTABLE,)),
     "token_sparse.token_teacher": (token_sparse.Tokens, _TOKENS, FAMILIES),
@@ -65,9 +66,17 @@ _FAMILY_KERNELS: dict[str, tuple[type, list[dict[str, Any]], Sequence[Family]]] 
     "token_sparse.token_queries": (token_sparse.Tokens, _TOKENS, (SM100, SM90)),
     "token_sparse.token_keys": (token_sparse.Tokens, _TOKENS, FAMILIES),
 }
+# What the families add whose tensor cores take narrow operands.
+_FP8_PREFILL = _features(dtype=[FP8], head_dim=[128], block_size=_SIZES, cache=["fp8"])
+_FP8_SELECT = _features(dtype=[FP8], head_dim=_SIZES, cache=["fp8"])
+_FP4_SELECT = _features(dtype=[FP4], head_dim=[128], cache=["nvfp4"])
+_NARROW_VARIANTS = {
+    family: dict.fromkeys(("attend_tiles", "attend_strays"), _FP8_PREFILL)
+    | dict.fromkeys(("score_blocks", "score_tokens"), scoring)
+    for family, scoring in ((SM100, _FP8_SELECT + _FP4_SELECT), (SM90, _FP8_SELECT))
+}
 # Where the portable family's variants differ.
 _PORTABLE_VARIANTS = {
-    "score_tokens": _SELECT,
     "attend_tokens": [x | _ANY_FORMAT for x in _TOKENS + _SEPARATE_VALUES],
     "token_slopes": _TOKENS + _SEPARATE_VALUES,
     "token_keys": _TOKENS + _SEPARATE_VALUES,
@@ -126,6 +135,7 @@ def _variants() -> Iterator[Variant]:
         for family in families:
             module = f"{path}_{family.name}"
             own = _PORTABLE_VARIANTS.get(kernel(path), variants) if family == PORTABLE else variants
+            own = own + _NARROW_VARIANTS.get(family, {}).get(kernel(path), [])
             for arch, features in itertools.product(_archs(family, kernel(path)), own):
                 yield Variant(kernel(path), signature, module, arch, family, **features)
     for (path, signature), family in itertools.product(_TILED_KERNELS.items(), FAMILIES):

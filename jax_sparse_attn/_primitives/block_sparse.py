@@ -6,22 +6,26 @@ import jax
 import jax.numpy as jnp
 
 from .._cuda import backward, block_sparse
-from ..reference.block_sparse import attend
+from .._cuda.narrow import query_shape
+from ..reference.block_sparse import attend, output_dtype
 from .operation import Operation, Shapes
 
 
 def _result_shapes(shapes: Shapes, **_: Any) -> list[jax.ShapeDtypeStruct]:
-    return [shapes["query"], jax.ShapeDtypeStruct(shapes["query"].shape[:3], jnp.float32)]
+    query = shapes["query"]
+    output = jax.ShapeDtypeStruct(query_shape(shapes), output_dtype(query))
+    return [output, jax.ShapeDtypeStruct(query.shape[:3], jnp.float32)]
 
 
 def _declare(cache_axes: str, spread: bool = False) -> Operation:
     cache = ("key", "value", "key_block_scales", "value_block_scales")
+    queries, scales = ("query", "query_block_scales"), ("query_scale", "key_scale", "value_scale")
     return Operation(
         "block_sparse_attention",
         operands={
-            "query": "bth",
+            **dict.fromkeys(queries, "bth"),
             **dict.fromkeys(cache, cache_axes),
-            **dict.fromkeys(("key_scale", "value_scale", "scale_factor"), ""),
+            **dict.fromkeys((*scales, "scale_factor"), ""),
             "page_table": "b",
             "block_indices": "bth",
             **dict.fromkeys(("key_start", "visible", "hidden"), "bt"),
@@ -32,7 +36,7 @@ def _declare(cache_axes: str, spread: bool = False) -> Operation:
         reference=attend,
         kernels=block_sparse.attend,
         keys=cache,
-        differentiable=("query", *cache, "sinks", "key_scale", "value_scale"),
+        differentiable=(*queries, *cache, "sinks", *scales),
         backward_kernels=backward.gradients,
         spread=spread,
     )

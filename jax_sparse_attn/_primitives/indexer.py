@@ -25,9 +25,9 @@ def _loss_shapes(shapes: Shapes, **_: Any) -> list[jax.ShapeDtypeStruct]:
 SELECT_BLOCKS = Operation(
     "select_blocks",
     operands={
-        "query": "bth",
+        **dict.fromkeys(("query", "query_block_scales"), "bth"),
         **dict.fromkeys(("key", "key_block_scales", "page_table"), "b"),
-        "key_scale": "",
+        **dict.fromkeys(("query_scale", "key_scale"), ""),
         **dict.fromkeys(("key_start", "visible", "position"), "bt"),
     },
     results=("block_indices", "scores"),
@@ -43,7 +43,7 @@ INDEX_LOSS = Operation(
         **dict.fromkeys(("index_query", "query", "teacher_lse", "student_lse"), "bth"),
         "index_key": "b",
         "key": "b.h",
-        "block_indices": "bth",
+        **dict.fromkeys(("block_indices", "weights"), "bth"),
         **dict.fromkeys(("key_start", "visible", "hidden"), "bt"),
         **dict.fromkeys(("scale_factor", "index_scale_factor"), ""),
     },
@@ -52,7 +52,7 @@ INDEX_LOSS = Operation(
     reference=index_loss,
     kernels=loss_kernels.loss,
     keys=("index_key", "key"),
-    differentiable=("index_query", "index_key"),
+    differentiable=("index_query", "index_key", "weights"),
     backward_kernels=loss_kernels.gradients,
     spread=True,
 )

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 
 from . import cache as caches
 from .chunks import at_most, map_tokens
+from .formats import decode
 from .softmax import compute_dtype, softmax
 
 
@@ -29,6 +30,10 @@ def dense_blocks(keys: int, window: int | None, block_size: int) -> int:
     )
 
 
+def output_dtype(query: jax.Array | jax.ShapeDtypeStruct) -> jnp.dtype:
+    return query.dtype if query.dtype.itemsize > 1 else jnp.dtype("bfloat16")
+
+
 def no_attention(query: jax.Array) -> tuple[jax.Array, jax.Array]:
     return jnp.zeros_like(query), jnp.full_like(query[..., 0], -jnp.inf, jnp.float32)
 
@@ -41,6 +46,8 @@ def attend(
     hidden: jax.Array | None = None,  # [B, T]: how many of those lie before its window
     sinks: jax.Array | None = None,  # [1, N]
     scale_factor: jax.Array | float = 1.0,
+    query_block_scales: jax.Array | None = None,
+    query_scale: jax.Array | float = 1.0,
     *,
     block_size: int,
     scale: float,
@@ -50,8 +57,11 @@ def attend(
 ) -> tuple[jax.Array, jax.Array]:
     """Return the output [B, T, N, H] and the lse [B, T, N]."""
     lists = [] if block_indices is None else [block_indices]
+    result_dtype = output_dtype(query)
+    if query.dtype.itemsize == 1:
+        query, scale_factor = decode(query, query_block_scales, None), scale_factor * query_scale
     if 0 in (x.size for x in (query, *lists, *cache.values())):
-        return no_attention(query)
+        return no_attention(query.astype(result_dtype))
     (heads, head_dim), kv_heads = query.shape[2:], cache["key"].shape[-2]
     longest = caches.row_keys(cache) // (sequences if "page_table" in cache else 1)
     top_k = lists[0].shape[3] if lists else dense_blocks(longest, window, block_size)
@@ -76,7 +86,7 @@ def attend(
         logits = scale * scale_factor * jnp.einsum("kgh,kjh->kgj", q, k, precision="highest")
         weights, lse = softmax(logits, mask[:, None], sink)
         output = jnp.where(live, jnp.einsum("kgj,kjh->kgh", weights, v, precision="highest"), 0)
-        return output.astype(query.dtype).reshape(heads, head_dim), lse.ravel()
+        return output.astype(result_dtype).reshape(heads, head_dim), lse.ravel()
 
     elements = top_k * block_size * max(kv_heads * head_dim, heads)
     hidden = jnp.zeros_like(visible) if hidden is None else hidden

@@ -28,13 +28,14 @@ def index_loss(
     hidden: jax.Array | None = None,
     scale_factor: jax.Array | float = 1.0,
     index_scale_factor: jax.Array | float = 1.0,
+    weights: jax.Array | float = 1.0,  # [B, T, K]
     *,
     block_size: int,
     scale: float,
     index_scale: float,
     index_dtype: jnp.dtype,  # holds the index arrays exactly, which only the kernels care about
 ) -> tuple[jax.Array]:
-    """Return the loss [B, T, K]."""
+    """Return the loss [B, T, K], times its weights."""
     if 0 in (query.size, key.size, block_indices.size):
         return (jnp.zeros_like(student_lse),)
     (kv_heads, top_k), size = block_indices.shape[2:], at_most(block_size, key.shape[1])
@@ -64,4 +65,4 @@ def index_loss(
     tokens = query, index_query, teacher_lse, student_lse, block_indices, key_start, visible
     first = jnp.zeros_like(visible) if hidden is None else hidden
     widest = max(kv_heads * (key.shape[-1] + index_key.shape[-1]), query.shape[2])
-    return (map_tokens(token_loss, *tokens, first, elements=top_k * size * widest),)
+    return (weights * map_tokens(token_loss, *tokens, first, elements=top_k * size * widest),)

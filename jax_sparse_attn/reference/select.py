@@ -60,6 +60,8 @@ def select_blocks(
     key_start: jax.Array,  # [B, T]
     visible: jax.Array,
     position: jax.Array,
+    query_block_scales: jax.Array | None = None,
+    query_scale: jax.Array | None = None,
     *,
     top_k: int,
     block_size: int,
@@ -72,6 +74,8 @@ def select_blocks(
     """Return the lists [B, T, K, top_k], and any scores."""
     if 0 in (query.size, top_k, *(x.size for x in cache.values())):
         return empty_lists((*query.shape[:3], top_k), return_scores)
+    if query.dtype.itemsize == 1:
+        query = decode(query, query_block_scales, query_scale)
     longest, heads = caches.row_keys(cache) // sequences, query.shape[2]
     size = at_most(block_size, longest)  # a larger block holds the same keys
     block = _candidates((longest + size - 1) // size, top_k)

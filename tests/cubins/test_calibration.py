@@ -1,5 +1,6 @@
 """The emulator gives exact products for another compiler's SM100 code, unless it misreads PTX."""
 
+import re
 from typing import NamedTuple
 
 import jax
@@ -14,7 +15,7 @@ from jax_sparse_attn._kernels.variant import Variant
 from support import built, emulator
 from support.backends import EMULATED
 from support.emulator import MODEL, Schedule
-from support.emulator.witness import Product, compile_product
+from support.emulator.witness import Product, ScaledProduct, compile_product
 
 PRODUCTS = {
     "M64": Product(64, 32, 128, 32),
@@ -24,6 +25,7 @@ PRODUCTS = {
     "A in tensor memory": Product(128, 128, 128, 128, store_shape="16x128b", b_mn_major=True),
     "both MN-major": Product(128, 128, 128, 128, "32x32b", a_mn_major=True, b_mn_major=True),
     "e4m3": Product(128, 128, 128, 128, narrow=True),
+    "NVFP4": ScaledProduct(128, 128, 256),
 }
 # For a product that must then go wrong: the model's text, and another reading of the manual.
 MISREADINGS = {
@@ -31,24 +33,37 @@ MISREADINGS = {
     "A in tensor memory": ("k / 2 + i / 2 * 4][at + i % 2 * 8]", "k + i / 2][at + i % 2 * 8]"),
     "both MN-major": ("a_mn_major = bits(c.idesc, 15, 1)", "a_mn_major = false"),
     "e4m3": ('MMA_SYNC("32", "e4m3")', 'MMA_SYNC("32", "e5m2")'),
+    "NVFP4": ("row / 32][32 * quarter + row % 32]", "row % 4][32 * quarter + row / 4]"),
 }
-SIGNATURE = NamedTuple("Product", [(name, Address) for name in ("a", "b", "d", "scratch", "trace")])
+E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
+
+
+def draw(case, rng):
+    """The operands by name, and their product. Small numbers make it exact."""
+    if isinstance(case, Product):
+        a, b = (rng.integers(-8, 9, shape) for shape in ((case.M, case.K), (case.K, case.N)))
+        dtype = jnp.float8_e4m3fn if case.narrow else jnp.bfloat16
+        return {"a": jnp.asarray(a, dtype), "b": jnp.asarray(b, dtype)}, a @ b
+    codes = [rng.integers(0, 16, (rows, case.K), np.uint8) for rows in (case.M, case.N)]
+    scales = [rng.choice([0.5, 1, 1.5, 2], (len(x), case.K // 16)) for x in codes]
+    a, b = (E2M1[x] * scale.repeat(16, 1) for x, scale in zip(codes, scales, strict=True))
+    arrays = [jnp.asarray(x[:, ::2] | x[:, 1::2] << 4) for x in codes]
+    arrays += [jnp.asarray(x, jnp.float8_e4m3fn) for x in scales]
+    return dict(zip(("a", "b", "a_scales", "b_scales"), arrays, strict=True)), a @ b.T
 
 
 def wrong_elements(case, schedule, model=MODEL):
-    """Small integers make the product exact."""
     EMULATED[0].activate()  # skips if it must
-    (ptx, shared_bytes), rng = compile_product(case), np.random.default_rng(0)
-    a, b = (rng.integers(-8, 9, shape) for shape in ((case.M, case.K), (case.K, case.N)))
-    manifest = dict(symbol="product", threads=128, shared_bytes=shared_bytes, ctas_per_sm=0)
-    manifest["starts_early"] = False
-    kernel = Kernel(Variant("product", SIGNATURE, "", "sm_100f"), manifest, None)
-    dtype = jnp.float8_e4m3fn if case.narrow else jnp.bfloat16
-    operands = {"a": jnp.asarray(a, dtype), "b": jnp.asarray(b, dtype)}
+    ptx, shared_bytes = compile_product(case)
+    operands, product = draw(case, np.random.default_rng(0))
+    manifest = dict(symbol=re.search(r"\.entry (\w+)", ptx)[1], threads=128, ctas_per_sm=0)
+    manifest |= dict(shared_bytes=shared_bytes, starts_early=False)
     program = Program(operands, {"d": jax.ShapeDtypeStruct((case.M, case.N), jnp.float32)})
     values = program.places | {"scratch": None, "trace": None}
+    signature = NamedTuple("Product", [(name, Address) for name in values])
+    kernel = Kernel(Variant("product", signature, "", "sm_100f"), manifest, None)
     emulator.launch_stand_in(program, kernel, 1, values, ptx, schedule, model)
-    return (np.asarray(program.call()["d"]) != a @ b).sum()
+    return (np.asarray(program.call()["d"]) != product).sum()
 
 
 @pytest.mark.gpu

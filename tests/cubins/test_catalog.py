@@ -10,7 +10,7 @@ import pytest
 
 from jax_sparse_attn._cuda.runtime import installed
 from jax_sparse_attn._kernels import build
-from jax_sparse_attn._kernels.catalog import CATALOG, FP8, OLDEST_DRIVERS, matching
+from jax_sparse_attn._kernels.catalog import CATALOG, FP4, FP8, OLDEST_DRIVERS, matching
 from jax_sparse_attn._kernels.variant import PORTABLE, SM90, SM100
 from support import built
 from support.lowering import attention_text
@@ -18,7 +18,7 @@ from support.lowering import attention_text
 # For each kernel with matrix products: how many its sm90 variants commit.
 PRODUCTS = {
     **{"attend_tiles": 2, "attend_strays": 2, "attend_backward": 5, "attend_tokens": 4},
-    **{"score_blocks": 1, "index_loss": 1, "token_slopes": 2, "token_queries": 2, "token_keys": 1},
+    **{"score_blocks": 2, "index_loss": 1, "token_slopes": 2, "token_queries": 2, "token_keys": 1},
     **{"score_tokens": 4, "token_teacher": 1},
 }
 WITH_TMA = ("attend_tiles", "attend_strays", "attend_backward", "score_blocks")
@@ -50,7 +50,7 @@ def test_shared_memory_fits_every_gpu_of_its_target():
 )
 def test_attention_uses_its_tensor_cores(variant):
     sass, family = built.sass(variant), variant.family.name
-    width = "Q" if variant.dtype == FP8 else "H"
+    width = {FP8: "Q", FP4: "O"}.get(variant.dtype, "H")
     assert [name for name in TENSOR_CORES[family] if name.format(width) not in sass] == []
     assert (
         family == "portable"

@@ -1,15 +1,19 @@
 """The indexer's loss and its gradients against NumPy in float64."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import AxisType
+from jax.sharding import PartitionSpec as P
 
 import jax_sparse_attn as jsa
 from jax_sparse_attn._kernels.catalog import matching
 from support import oracle
 from support.cases import LAYOUTS, make_case
-from support.comparisons import assert_close, assert_close_gradients
+from support.comparisons import assert_alike, assert_close, assert_close_gradients
 from support.loss_oracle import check_loss, index_arrays
 from support.lowering import abstract_operands, cuda_text, on_gpu
 
@@ -112,10 +116,91 @@ def test_dense_memory_grows_linearly():
     assert scratch_bytes(2**20) <= 4.1 * scratch_bytes(2**18)
 
 
-def test_deterministic_gradients_are_refused():
-    step, operands = dense_step(300, config={"deterministic_backward": True})
-    with pytest.raises(ValueError, match="cannot honour deterministic_backward"):
-        cuda_text(step, *operands)
+@pytest.mark.parametrize(
+    ("layout", "options"),
+    [
+        ("padded causal", {}),
+        ("packed", {"config": {"deterministic_backward": True, "max_workspace_bytes": 200_000}}),
+        ("causal", {"dense": True}),
+        ("no queries", {}),
+    ],
+)
+def test_a_weighted_sum(backend, monkeypatch, layout, options):
+    monkeypatch.setattr("jax_sparse_attn._api.indexer_loss.DENSE_RANGE", 3)
+    jax.clear_caches()
+    sizes = LAYOUTS.get(layout, {"queries": 0, "filler": None})
+    case = make_case(indices=np.arange(8) if "dense" in options else None, **sizes)
+    check_loss(backend, case, weighted=True, **options)
+
+
+def test_small_weights_survive_float16_until_the_loss_is_scaled(options):
+    case = make_case(dtype=jnp.float16)
+
+    def gradients(weight, factor):
+        loss = functools.partial(jsa.indexer_loss, *case.arrays[:2], loss_weights=weight, **options)
+        return jax.jit(jax.grad(lambda x: factor * loss(*x, case.indices)))(index_arrays(case))
+
+    assert_close_gradients(gradients(2.0**-24, 2.0**24), gradients(1.0, 1.0), 2e-3)
+
+
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_a_weighted_sum_passes_over_the_teacher_once(checkpointed):
+    query, key, _, lists = abstract_operands(head_dim=64)
+    shapes = key.update(shape=(1, 300, 2, 64)), key.update(shape=(1, 5000, 1, 64))
+    loss = on_gpu(jsa.indexer_loss, config={"residual_name": "saved"})
+
+    def passes(**weights):
+        def total(index, query, key, lists):
+            return loss(query, key, *index, lists, **weights).sum()
+
+        policy = jax.checkpoint_policies.save_only_these_names("saved")
+        step = jax.value_and_grad(jax.checkpoint(total, policy=policy) if checkpointed else total)
+        return cuda_text(step, shapes, query, key, lists).count("/index_loss.")
+
+    assert (passes(), passes(loss_weights=0.5)) == (2, 1)
+
+
+@pytest.mark.parametrize("how", ["vmap", "Auto", "Explicit", "shard_map"])
+def test_a_weighted_sum_when_mapped_or_split(on_cpu, how):
+    """Each device or example scales its own sum by another factor."""
+    case, factors = make_case(batch=2, filler=None), np.float32([1, -3])
+    (query, key), weights = index_arrays(case), np.linspace(0, 1, 50, dtype="f4")[:, None]
+
+    def loss(query, key, teacher, teacher_key, lists, **options):
+        return jsa.indexer_loss(teacher, teacher_key, query, key, lists, **options)
+
+    def part(key, factor, query, *others):
+        return factor * loss(query, key, *others, loss_weights=weights)
+
+    def total(query, key):
+        others = case.query, case.key, case.indices
+        if how == "vmap":
+            return jax.vmap(part, (None, 0, 0, 0, 0, 0))(key[0], factors, query, *others).sum()
+        if how == "shard_map":
+            split = jax.shard_map(part, mesh=mesh, in_specs=(P(), *[P("x")] * 5), out_specs=P("x"))
+            return split(key, factors, query, *others).sum()
+        place = jax.sharding.reshard if how == "Explicit" else jax.lax.with_sharding_constraint
+        arrays = place((query, key.repeat(2, 0), *others), jax.NamedSharding(mesh, P("x")))
+        return loss(*arrays, loss_weights=weights * factors[:, None, None])
+
+    def plain(query, key):
+        losses = loss(query, key.repeat(2, 0), case.query, case.key, case.indices)
+        return (losses * weights * factors[:, None, None]).sum()
+
+    kind = AxisType.Explicit if how == "Explicit" else AxisType.Auto
+    mesh = jax.make_mesh((2,), ("x",), (kind,), devices=jax.devices("cpu")[:2])
+    want = jax.jit(jax.value_and_grad(plain, (0, 1)))(query, key[:1])
+    with jax.set_mesh(mesh):
+        got = jax.jit(jax.value_and_grad(total, (0, 1)))(query, key[:1])
+    assert_alike(got, want)
+
+
+@pytest.mark.parametrize("block_size", [64, 128])
+def test_deterministic_gradients_repeat(kernels, block_size):
+    """Hundreds of pairs of both heads name the first blocks."""
+    case = make_case(queries=700, keys=700, group=2, block_size=block_size, is_causal=True)
+    runs = [check_loss(kernels, case, config={"deterministic_backward": True}) for _ in range(2)]
+    oracle.assert_bit_equal(*runs)
 
 
 @pytest.mark.parametrize(
@@ -123,6 +208,7 @@ def test_deterministic_gradients_are_refused():
     [
         ({"temperature": 0}, "temperature must be positive"),
         ({"temperature": 2, "residual": np.ones((1, 9, 4))}, "residual needs a temperature of 1"),
+        ({"loss_weights": np.ones(9)}, r"loss_weights must broadcast to \[1, 9, 2\]"),
         ({"residual": np.ones((1, 9, 2))}, "residual must have shape"),
         ({"index_query": np.ones((1, 9, 4, 8))}, "index_query must have shape .*K=2"),
         ({"index_key": np.ones((1, 9, 2, 8))}, "index_key must have shape .*K=1"),

@@ -14,7 +14,9 @@ from support.paging import paginate, quantized
 from support.select_oracle import check_selection, expected, index_case
 
 
-@pytest.mark.parametrize("variant", matching("score_blocks.sm90"), ids=lambda v: v.name[25:])
+@pytest.mark.parametrize(
+    "variant", matching("score_blocks.sm90.b?float16(?!.*nvfp4)"), ids=lambda v: v.name[25:]
+)
 @pytest.mark.parametrize("queries", [129, 5])
 def test_catalog(backend, variant, queries):
     size = 64 if variant.dtype == "float16" else 128

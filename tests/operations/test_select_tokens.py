@@ -44,7 +44,9 @@ def check_formats(backend, case, query_format, key_format, **options):
     check_token_selection(backend, exact, query=query, key=key, **options)
 
 
-@pytest.mark.parametrize("variant", matching("score_tokens.sm90"), ids=lambda v: v.name[25:])
+@pytest.mark.parametrize(
+    "variant", matching("score_tokens.sm90(?!.*nvfp4)"), ids=lambda v: v.name[25:]
+)
 def test_catalog(backend, variant):
     narrow = variant.dtype == FP8
     dtype = jnp.dtype("bfloat16" if narrow else variant.dtype)

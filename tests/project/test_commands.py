@@ -186,7 +186,7 @@ def test_the_manual_runs(tmp_path, page):
     ("script", "cases"),
     [
         ("block_sparse", ["tiny", "--backward", "fast", "--peers"]),
-        ("indexer", ["tiny", "tiny-select", "tiny-layer"]),
+        ("indexer", ["tiny", "tiny-select", "tiny-layer", "tiny-training"]),
         ("decode", ["tiny", "tiny-prefill"]),
         ("token_sparse", ["tiny", "tiny-paged"]),
         ("token_indexer", ["tiny", "tiny-decode", "tiny-hostile", "tiny-loss", "tiny-layer"]),

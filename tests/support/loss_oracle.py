@@ -50,17 +50,25 @@ def expected(case, index, d_loss, temperature=1.0, rounded_to=None, magnitudes=F
     return loss, round_(d_query), round_(d_key)
 
 
-def check_loss(backend, case, index_dim=64, dense=False, config=None, temperature=1.0, **extra):
+def check_loss(
+    backend, case, index_dim=64, dense=False, config=None, temperature=1.0, weighted=False, **extra
+):
+    """If `weighted`, the loss comes as the gradient of its weights."""
     index, dtype = index_arrays(case, index_dim), case.query.dtype
     d_loss = np.random.default_rng(2).standard_normal(index[0].shape[:3], np.float32)
     extra |= case.api_options() | backend.options(**config or {}) | {"temperature": temperature}
 
     @jax.jit
     def run(query, key, indices, *index):
-        loss, pull_back = jax.vjp(
-            lambda *index: jsa.indexer_loss(query, key, *index, indices, **extra), *index
-        )
-        return loss, *pull_back(d_loss)
+        def loss(index, weights=None):
+            return jsa.indexer_loss(query, key, *index, indices, loss_weights=weights, **extra)
+
+        if weighted:
+            total, pull_back = jax.vjp(loss, index, d_loss / 4)
+            gradients, d_weights = pull_back(np.float32(4))
+            return d_weights / 4, *gradients, 4 * total, loss(index, d_loss)
+        losses, pull_back = jax.vjp(loss, index)
+        return losses, *pull_back(d_loss)[0]
 
     got = run(case.query, case.key, None if dense else case.indices, *index)
     want, baseline, magnitudes = (
@@ -69,7 +77,10 @@ def check_loss(backend, case, index_dim=64, dense=False, config=None, temperatur
     )
     assert got[0].dtype == np.float32
     np.testing.assert_allclose(got[0], want[0], rtol=2e-4, atol=2e-4, equal_nan=False)
+    for total in got[3:]:
+        assert abs(total - (got[0] * d_loss).sum()) <= 1e-5 * abs(got[0] * d_loss).sum()
     for i in (1, 2):
         assert_gradient(
             got[i], want[i], baseline[i], magnitudes[i], float(jnp.finfo(dtype).eps) / 2
         )
+    return got

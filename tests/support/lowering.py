@@ -9,7 +9,7 @@ import jax
 import jax_sparse_attn as jsa
 from jax_sparse_attn import _native
 from jax_sparse_attn._cuda.runtime.installed import FFI_TARGET
-from jax_sparse_attn._kernels.catalog import FP8
+from jax_sparse_attn._kernels.catalog import FP4, FP8
 from jax_sparse_attn._kernels.variant import PORTABLE, capability
 
 
@@ -110,7 +110,14 @@ def call_that_uses(variant, implementation="cuda"):
     def stored(x):
         return jsa.quantize(x, variant.cache, tensor_scale=1) if variant.cache else x
 
-    sizes = {"dtype": variant.dtype or "bfloat16", "head_dim": variant.head_dim or 64}
+    def alike(query):
+        return stored(query) if narrow else query
+
+    narrow = variant.dtype in (FP8, FP4)
+    sizes = {
+        "dtype": "bfloat16" if narrow else variant.dtype or "bfloat16",
+        "head_dim": variant.head_dim or 64,
+    }
     decodes = ("attend_decode", "merge_splits", "choose_in_parts", "score_decode")
     queries = 1 if kernel in decodes else 300
     query, key, _, indices = abstract_operands(
@@ -120,11 +127,11 @@ def call_that_uses(variant, implementation="cuda"):
         return served(jsa.combine), (query, query.update(shape=query.shape[:3]))
     if kernel in ("score_blocks", "choose_blocks", "score_decode", "plan_splits"):
         select = served(jsa.select_blocks, top_k=4)
-        return lambda query, key: select(query, stored(key)), (query, key)
+        return lambda query, key: select(alike(query), stored(key)), (query, key)
     if kernel in ("score_tokens", "choose_best", "choose_in_parts"):
         select = served(jsa.select_tokens, top_k=70)
-        key = key.update(dtype=FP8 if variant.cache else key.dtype)
-        return select, (query, key, jax.ShapeDtypeStruct(query.shape[:3], "float32"))
+        operands = query, key, jax.ShapeDtypeStruct(query.shape[:3], "float32")
+        return lambda query, key, weights: select(alike(query), stored(key), weights), operands
     if kernel in ("token_teacher", "score_entries", "entry_gradients"):
         dims = (variant.head_dim, 64) if kernel == "token_teacher" else (512, variant.head_dim)
         arrays = [x.update(shape=(*x.shape[:3], size)) for size in dims for x in (query, key)]
@@ -142,7 +149,7 @@ def call_that_uses(variant, implementation="cuda"):
     flat = served(jsa.block_sparse_attention, **size)
 
     def attend(query, key, value, indices):
-        return flat(query, stored(key), stored(value), indices)
+        return flat(alike(query), stored(key), stored(value), indices)
 
     forward = kernel in ("attend_tiles", "attend_strays") or queries == 1
     return attend if forward else gradient_of(attend), (query, key, key, indices)

@@ -17,6 +17,7 @@ from support.cases import make_case
 from support.paging import paginate
 from support.token_caches import Kept, make_cache_case
 from support.token_loss_oracle import make_loss_case
+from support.token_select_oracle import stored
 
 # As in _primitives/axes.py: "b" is the batch, "t" the queries and "h" heads that can be split.
 AXES = {
@@ -96,7 +97,9 @@ def sliced(arrays, letter, part):
     return jax.tree.map(cut, arrays, axes_of(arrays))
 
 
-def _block_arrays(seed, filler, *, queries, packed=False, paged=False, format=None, dense=False):
+def _block_arrays(
+    seed, filler, *, queries, packed=False, paged=False, format=None, dense=False, wide=False
+):
     if packed:
         layout = {"offsets": ([[0, 3, 17], [1, 1, queries]], [[0, 131, 600], [0, 70, 555]])}
     else:
@@ -106,9 +109,9 @@ def _block_arrays(seed, filler, *, queries, packed=False, paged=False, format=No
         }
         layout = {name: np.int32(x) for name, x in lengths.items()}
     case = make_case(
-        batch=2, queries=queries, keys=KEYS, head_dim=128 if format else 64, block_size=64,
-        indices=np.arange(KEYS // 64) if dense else None, is_causal=True, filler=None, seed=seed,
-        **layout,
+        batch=2, queries=queries, keys=KEYS, head_dim=128 if format or wide else 64,
+        block_size=64, indices=np.arange(KEYS // 64) if dense else None, is_causal=True,
+        filler=None, seed=seed, **layout,
     )  # fmt: skip
     clean, case = case, case.filled(np.nan)
     arrays = dict(zip(("query", "key", "value", "block_indices"), case.arrays, strict=True))
@@ -153,6 +156,16 @@ def _window(name):
     )
 
 
+def _narrow(name):
+    plain = _attention(name, queries=20, format="fp8")
+
+    def make(seed, filler):
+        arrays = plain.make(seed, filler)
+        return arrays | {"query": jsa.quantize(arrays["query"], "fp8", tensor_scale=0.06 + seed)}
+
+    return dataclasses.replace(plain, make=make)
+
+
 def _viewed(name):
     plain = _attention(name, queries=2, paged=True)
 
@@ -166,13 +179,15 @@ def _viewed(name):
 def _selection(name, tokens=False, narrow=False, **sizes):
     def make(seed, filler):
         """Small integers make the scores exact."""
-        arrays = _block_arrays(seed, np.nan, dense=True, **sizes)
+        arrays = _block_arrays(seed, np.nan, dense=True, wide=narrow == "nvfp4", **sizes)
         if "page_table" in arrays:
             arrays["index_key"] = arrays["value"][:, :, :1]
         for name in ("index_query", "index_key"):
             x = np.float32(arrays[name]).clip(-3, 3).round()
             arrays[name] = np.where(np.isnan(x), filler, x).astype(jnp.bfloat16)
-            if narrow:
+            if narrow == "nvfp4":
+                arrays[name] = stored(np.float32(arrays[name]).clip(-3, 3), narrow, seed)[0]
+            elif narrow:
                 data = arrays[name].astype(np.float32).clip(-448, 448).astype(jnp.float8_e4m3fn)
                 scales = np.where(np.isnan(x[..., :1]), filler, 1 + abs(x[..., :1]))
                 arrays[name] = jsa.Quantized(data, np.float32(scales), np.float32(1 + seed))
@@ -249,12 +264,14 @@ OPERATIONS = [
     _attention("decode", _FLOATS, queries=2),
     _attention("paged mix", queries=20, packed=True, paged=True),
     _attention("fp8 prefill", queries=20, format="fp8"),
+    _narrow("narrow prefill"),
     _attention("paged nvfp4 decode", queries=2, paged=True, format="nvfp4"),
     _window("window"),
     _viewed("viewed decode"),
     Operation("combine", jsa.combine, _parts, ("outputs", "residuals", "sinks")),
     _selection("selection", queries=20),
     _selection("paged selection", queries=2, paged=True),
+    _selection("nvfp4 selection", narrow="nvfp4", queries=20),
     _selection("mixed selection", queries=20, packed=True, paged=True),
     _loss("loss"),
     _loss("dense packed loss", dense=True, packed=True),
@@ -293,6 +310,7 @@ def every_operation(having=AXES, but=None, differentiable=False):
     chosen = [x for x in OPERATIONS if x.name != but and set(x.arrays()) & set(having)]
     chosen = [x for x in chosen if x.floats or not differentiable]
     rare = ("dense token loss", "paged fp8 token selection", "viewed decode", "mixed selection")
+    rare += ("fp8 prefill", "nvfp4 selection")
     marks = {name: [pytest.mark.full] for name in rare}
     cases = [pytest.param(x, id=x.name, marks=marks.get(x.name, ())) for x in chosen]
     return pytest.mark.parametrize("operation", cases)

@@ -90,8 +90,8 @@ def violations(ptx):
         starts = [s for s in statements if re.match(rule.opens, s.op)]
         if any(re.match(rule.needs, s.op) for s in _reached(statements, starts, rule.closes)):
             broken.add(name)
-    # Where copies report to a barrier and nobody dequantizes them, the MMA warp must fence.
-    if "cp.async.mbarrier.arrive" in ptx and not re.search(_DEQUANTIZE, ptx):
+    # Where copies report to a barrier and no other warp reads them first, the MMA warp must fence.
+    if "cp.async.mbarrier.arrive" in ptx and not re.search(f"{_DEQUANTIZE}|block_scale", ptx):
         unfenced = _reached(statements, statements[:1], r"fence\.proxy\.async")
         broken |= {"no proxy fence" for s in unfenced if s.op.startswith("tcgen05.mma")}
     if _uses_a_load_early(statements):

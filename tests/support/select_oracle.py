@@ -42,11 +42,11 @@ def expected(case, top_k, local_blocks=1, initial_blocks=0):
     return lists, listed
 
 
-def check_selection(backend, case, key=None, config=None, page_table=None, **counts):
+def check_selection(backend, case, key=None, config=None, page_table=None, query=None, **counts):
     """Odd values of `top_k` ask for the scores too."""
     scored, want = counts["top_k"] % 2 == 1, expected(case, **counts)
     got = jsa.select_blocks(
-        case.query,
+        case.query if query is None else query,
         case.key if key is None else key,
         page_table=page_table,
         return_scores=scored,

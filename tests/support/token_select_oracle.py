@@ -47,6 +47,20 @@ def expected(case, weights, top_k, local_tokens=0, initial_tokens=0):
     return lists, listed
 
 
+def _block_scaled(x, format, rng):
+    """From -3 to 3. A NaN goes into its block's scale."""
+    size = 16 if format == "nvfp4" else 32
+    scales = rng.choice([0.5, 1, 2, -1 if size == 16 else 4], (*x.shape[:-1], x.shape[-1] // size))
+    scales[np.isnan(x.reshape(*scales.shape, size)).any(-1)] = np.nan
+    exact, x = 0.5 * x * scales.repeat(size, -1), np.nan_to_num(x)
+    if format == "mxfp8":
+        leaves = x.astype(jnp.float8_e4m3fn), scales.astype(jnp.float8_e8m0fnu)
+    else:
+        codes = np.uint8(np.array([0, 2, 4, 5])[np.int32(abs(x))] + 8 * (x < 0))
+        leaves = codes[..., ::2] | codes[..., 1::2] << 4, scales.astype(jnp.float8_e4m3fn)
+    return jsa.Quantized(*map(jnp.asarray, leaves), np.float32(0.5)), exact
+
+
 def stored(x, format, seed=0):
     """Small integers in a format, with scales that are powers of two; and their exact values."""
     if format is None:
@@ -54,6 +68,8 @@ def stored(x, format, seed=0):
     data, rng = jnp.asarray(x, jnp.float8_e4m3fn), np.random.default_rng(seed)
     if format == "e4m3":
         return data, x
+    if format in ("nvfp4", "mxfp8"):
+        return _block_scaled(np.float64(x), format, rng)
     scales = np.float32(rng.choice([0.5, 1, 2, -1], (*x.shape[:-1], 1)))
     narrow = jsa.Quantized(data, scales if format == "fp8_rows" else None, np.float32(0.5))
     return narrow, np.float64(x) * 0.5 * (np.abs(scales) if format == "fp8_rows" else 1)

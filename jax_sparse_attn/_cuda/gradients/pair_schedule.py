@@ -28,11 +28,12 @@ KEYS_PER_ENTRY = 4096  # with more keys than this times top_k, L2 groups grow wi
 class PairCosts(NamedTuple):
     """What the schedule must know about the kernel that it serves."""
 
-    sum_bytes: int  # of float32 query gradients, for one pair
+    sum_bytes: int  # of query gradients, for one pair
     slot_bytes: int  # that L2 should hold for one slot
     # The least and the most: fewer load and flush their keys more often, more balance worse.
     work_item_gathered_tiles: tuple[int, int]
     gathered_tile_rows: int = 64
+    rounds_pairs: bool = False  # whether those are bfloat16, not float32
 
 
 @dataclasses.dataclass(frozen=True)

@@ -43,6 +43,7 @@ def plan_chunks(
             l2_group_work_items=schedule.l2_group_work_items,
             group=problem.group,
             deterministic=schedule.deterministic,
+            rounds_pairs=schedule.costs.rounds_pairs,
         )
         yield rows, plan
 

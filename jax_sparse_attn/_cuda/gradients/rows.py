@@ -5,6 +5,7 @@ from typing import NamedTuple
 from ..._kernels.gradients.params import PrepareRows, RoundGradients
 from ..runtime.program import Place, Program
 from ..runtime.target import Target
+from .pair_schedule import PairSchedule
 
 
 class Rows(NamedTuple):
@@ -56,17 +57,18 @@ class RowKernels:
         scale: float = 1.0,
         scale_factor: Place | None = None,
         row_factors: Place | None = None,
-        entries: int = 0,
+        schedule: PairSchedule | None = None,
     ) -> None:
-        """Turn sums into a gradient. With `entries`, each of a slot's has sums of its own."""
-        at = self._program.places
+        """Turn sums into a gradient. Those of queries lie as their `schedule` says."""
+        at, per_entry = self._program.places, bool(schedule and schedule.deterministic)
         params = RoundGradients(
             sums,
             gradient,
-            at["places"] if entries else None,
+            at["places"] if per_entry else None,
             *rows,
-            parts=entries or 1,
-            deterministic=entries > 0,
+            parts=schedule.parts if schedule else 1,
+            deterministic=per_entry,
+            rounded_sums=bool(schedule and schedule.costs.rounds_pairs),
             scale=scale,
             scale_factor=scale_factor,
             row_factors=row_factors,

@@ -39,9 +39,9 @@ class Target(NamedTuple):
         """For the same GPU."""
         return self if self.family == PORTABLE else Target(PORTABLE, self.family.archs[0])
 
-    def has_kernel(self, name: str) -> bool:
+    def has_kernel(self, name: str, **features: Any) -> bool:
         """In the catalog, whatever was built."""
-        return bool(_variants(self, name))
+        return any(features.items() <= vars(v).items() for v in _variants(self, name))
 
 
 def _variants(target: Target, name: str) -> list[Variant]:

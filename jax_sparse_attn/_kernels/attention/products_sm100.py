@@ -41,7 +41,7 @@ class Products(SwizzledTiles):
         """Q @ K.T for some of the keys. Without a `query` tile, Q is in tensor memory."""
         a = consumer_address + QUERY if query is None else self.tile(query, self.rows)
         address = key + 128 * keys.start
-        b = swizzled_tile(self.dtype, address, len(keys), self.head_dim, self.block_size)
+        b = swizzled_tile(self.operand, address, len(keys), self.head_dim, self.block_size)
         multiply(consumer_address, a, b, self.rows, False)
 
     def weigh_values(

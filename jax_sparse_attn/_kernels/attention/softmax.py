@@ -33,16 +33,28 @@ def largest(values: Sequence[Float32]) -> Float32:
     return chains[0]
 
 
+def _max_of_three(*bits: Int32) -> Int32:
+    text = "{ .reg .s32 t; max.s32 t, $1, $2; max.s32 $0, t, $3; }"
+    return ptx.asm(text, *bits, outputs=[Int32], pure=True)[0]
+
+
 def upper_bound(values: Sequence[Float32]) -> Float32:
     """The maximum, or 0 if that is larger; perhaps NaN if a value is. Half the work of `largest`.
 
     Floats that are not negative sort like integers, and Hopper compares three of those at once.
     """
-    text, chains = "{ .reg .s32 t; max.s32 t, $1, $2; max.s32 $0, t, $3; }", [Int32(0)] * 2
+    chains = [Int32(0)] * 2
     for i in range(0, len(values), 2):
-        pair = [value.bitcast(Int32) for value in values[i : i + 2]]
-        chains += ptx.asm(text, chains.pop(0), *pair, outputs=[Int32], pure=True)
+        chains.append(_max_of_three(chains.pop(0), *(x.bitcast(Int32) for x in values[i : i + 2])))
     return cutlass.max(*chains).bitcast(Float32)
+
+
+def integer_max(values: Sequence[Float32]) -> Float32:
+    """The maximum in the same way, unless the result is negative or NaN."""
+    bits = [value.bitcast(Int32) for value in values]
+    while len(bits) > 2:
+        bits = [*bits[3:], _max_of_three(*bits[:3])]
+    return cutlass.max(bits[0], bits[-1]).bitcast(Float32)
 
 
 def bias_for(row_max: Float32) -> Float32:

@@ -7,12 +7,13 @@ from registers and may pair channels in any way, so the other methods give the c
 from collections.abc import Sequence
 from typing import Any
 
-from cutlass import BFloat16, Float16, Float32, Int32
+from cutlass import BFloat16, Float4E2M1FN, Float8E4M3FN, Float16, Float32, Int32
 
 from ..hardware import ptx
 from ..hardware.ptx import interleave, permute
 
 Raw = tuple[list[Int32], Int32]  # some channels' bits, and their block scales
+FP8_SIGNS = -0x7F7F7F80  # of four codes
 
 
 class Format(ptx.Static):
@@ -20,6 +21,7 @@ class Format(ptx.Static):
 
     name: str | None = None  # as in the catalog
     bits = 16
+    code: Any = None  # the type of one value, for tensor cores that take it as it is
     scaled_channels = 0  # that share an e4m3 block scale, if there are such
     gain = 1.0  # what dequantized values lack, beside the tensor scale
     prefers_float16 = False  # for values, whose weights can follow suit
@@ -70,7 +72,7 @@ def _word_pairs(first: Sequence[Raw], second: Sequence[Raw]) -> list[tuple[Int32
 
 
 class Fp8(Format):
-    name, bits = "fp8", 8
+    name, bits, code = "fp8", 8, Float8E4M3FN
     prefers_float16 = True  # a quarter of bfloat16's instructions
 
     def codes(self, word: Int32) -> list[Int32]:
@@ -86,7 +88,7 @@ class Fp8(Format):
 
 
 class Nvfp4(Format):
-    name, bits, scaled_channels = "nvfp4", 4, 16
+    name, bits, code, scaled_channels = "nvfp4", 4, Float4E2M1FN, 16
     _SHIFT = 8  # values come out this many powers of two too small, so that none overflows
     gain = 2.0**_SHIFT
 

@@ -13,7 +13,7 @@ from cutlass import BFloat16, Constexpr, Float32, Int32, Int64, const_expr, cute
 
 from ..hardware import ptx
 from ..variant import Variant, capability
-from .formats import FORMATS, Raw
+from .formats import FORMATS, FP8_SIGNS, Raw
 from .pages import PIECE, Chunk, head_offset
 from .params import Cache
 
@@ -47,14 +47,21 @@ _Attends = TypeVar("_Attends", bound=Attends)
 
 
 class CacheReader(ptx.Static):
-    """`name` is "key" or "value" throughout. Values and their weights have `values.dtype`."""
+    """`name` is "key" or "value" throughout. Values and their weights have `values.dtype`.
+
+    A *narrow* variant has its queries in the cache's format, and multiplies them with the keys as
+    both are stored. Its results are bfloat16.
+    """
 
     def __init__(self, variant: Variant) -> None:
         assert variant.dtype and variant.head_dim
-        self.dtype, self.head_dim = ptx.DTYPES[variant.dtype], variant.head_dim
+        self.narrow, self.head_dim = variant.dtype not in ptx.DTYPES, variant.head_dim
+        self.dtype = BFloat16 if self.narrow else ptx.DTYPES[variant.dtype]
         self.format = FORMATS[variant.cache](self.dtype, capability(variant.arch) >= 89)
         self.quantized, self.bits = variant.cache is not None, self.format.bits
         self.data_bytes = self.head_dim * self.bits // 8  # of a row in the cache
+        self.operand = self.format.code if self.narrow else self.dtype  # of Q @ K.T
+        self.query_width = self.head_dim * self.operand.width // 16  # a row's units of 16 bits
         self.scale_bytes = (
             self.format.scaled_channels and self.head_dim // self.format.scaled_channels
         )
@@ -129,8 +136,9 @@ class CacheReader(ptx.Static):
         tensor scale, since the softmax's scale must be positive.
         """
         reader = self if const_expr(name == "key") else self.values
-        for first in cutlass.range(rows[0], rows[1], rows[2], unroll=1):
-            reader.dequantize_eight(place, tile + place(first & -8, Int32(0)))
+        if const_expr(not reader.narrow):
+            for first in cutlass.range(rows[0], rows[1], rows[2], unroll=1):
+                reader.dequantize_eight(place, tile + place(first & -8, Int32(0)))
         if const_expr(name == "key"):
             if key_scale <= 0.0:
                 [sign] = ptx.pack(self.dtype, [-Float32(key_scale < 0.0)] * 2)
@@ -139,7 +147,7 @@ class CacheReader(ptx.Static):
 
     def _own_vectors(self, place: Place, start: Int32) -> list[Int32]:
         """A lane has a quarter of a row. Eight neighbouring lanes meet every bank."""
-        (quarter, row), count = ptx.divide(ptx.fresh("laneid"), 8), self.head_dim // 32
+        (quarter, row), count = ptx.divide(ptx.fresh("laneid"), 8), self.query_width // 32
         return [start + place(row, count * quarter) ^ 16 * i for i in range(count)]
 
     def dequantize_eight(self, place: Place, start: Int32) -> None:
@@ -158,4 +166,7 @@ class CacheReader(ptx.Static):
     def _multiply_eight(self, place: Place, start: Int32, factor: Int32) -> None:
         for address in self._own_vectors(place, start):
             words = ptx.load_shared(address, 4)
-            ptx.store_shared(address, [self.format.multiply(word, factor) for word in words])
+            if self.narrow:  # a scale of 0 leaves nothing of the logits, whatever their sign
+                ptx.store_shared(address, [word ^ FP8_SIGNS for word in words])
+            else:
+                ptx.store_shared(address, [self.format.multiply(word, factor) for word in words])

@@ -17,10 +17,12 @@ class SwizzledTiles(CacheReader):
         self.block_shape = (self.block_size, self.head_dim)
         self.block_bytes = 2 * self.block_size * self.head_dim
         self.loaders_dequantize = self.quantized  # unless a family has warps for that alone
-        self.query_bytes = 2 * self.rows * self.head_dim
+        self.query_bytes = self.rows * max(2 * self.query_width, 128)
+        keeps_bytes = self.narrow and not self.scale_bytes  # block scales lie in the second panel
+        self.key_bytes = 128 * self.block_size if keeps_bytes else self.block_bytes
 
     def tile(self, address: Int32, rows: int) -> cute.Tensor:
-        return swizzled_tile(self.dtype, address, rows, self.head_dim)
+        return swizzled_tile(self.operand, address, rows, self.head_dim)
 
     def transposed_values(self, address: Int32) -> cute.Tensor:
         return transposed(swizzled_tile(self.values.dtype, address, *self.block_shape))

@@ -27,6 +27,7 @@ class AttendDecode(NamedTuple):
     lse: Address
     partials: Address  # float32; [N, splits, 128] for each token that has several
     partial_lse: Address  # [N, splits]
+    table_lines: Int  # of the page table, which the first threads bring to L2 while lists are read
     per_batch_row: Long  # reciprocals: of T, and of the CTAs for a split and for a key-value head
     per_split: Long
     per_head: Long

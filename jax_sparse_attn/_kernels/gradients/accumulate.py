@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from cutlass import Boolean, Constexpr, Int32, Int64, const_expr, cute, range_constexpr
+from cutlass import BFloat16, Boolean, Constexpr, Int32, Int64, const_expr, cute, range_constexpr
 
 from ..hardware import ptx
 from ..hardware.fragments import HALVES, first_vector, row_values
@@ -28,14 +28,19 @@ def add_rows(
 ) -> None:
     """Add each half to its row of float32 sums, unless that is negative.
 
-    `how` is "vectors" or "scalars", as for `ptx.add`, or "store" to overwrite the row.
+    `how` is "vectors" or "scalars", as for `ptx.add`; or "store" to overwrite the row, or "round"
+    for a row of bfloat16.
     """
+    size = const_expr(2 if how == "round" else 4)
     for half in range_constexpr(2):
-        address = first_vector(array, rows[half], 4 * head_dim) + 8 * first_channel
+        address = first_vector(array, rows[half], size * head_dim) + 2 * size * first_channel
         values = row_values(sums, half)
+        if const_expr(how == "round"):
+            values = ptx.pack(BFloat16, values)
+            address -= 56 * (first_channel >> 4 & 1)  # 16 channels are half of a thread's vector
         if rows[half] >= 0:
             for i in range_constexpr(0, len(values), 4):
-                if const_expr(how == "store"):
+                if const_expr(how in ("store", "round")):
                     ptx.store_if(True, address + 32 * i, values[i : i + 4], ".cs")
                 else:
                     ptx.add(address + 32 * i, values[i : i + 4], how == "vectors")
@@ -51,36 +56,50 @@ def add_query_rows(
     first_channel: Any,
     how: Constexpr,
 ) -> None:
-    if plan.deterministic != 0:
-        add_rows(array, sums, rows, head_dim, first_channel, "store")
-    else:
+    if plan.deterministic == 0:
         add_rows(array, sums, rows, head_dim, first_channel, how)
+    elif plan.rounds_pairs != 0:
+        add_rows(array, sums, rows, head_dim, first_channel, "round")
+    else:
+        add_rows(array, sums, rows, head_dim, first_channel, "store")
+
+
+def _flushes(plan: Plan, work_item: WorkItem) -> Int64:
+    return ptx.address_of(plan.buckets, work_item.bucket * BUCKET_WORDS + Bucket.FLUSHES)
 
 
 @cute.jit
+def await_turn(plan: Plan, work_item: WorkItem, warps: Constexpr) -> None:
+    """For repeatable results a bucket's work items add to its keys in turn, each with `warps`.
+
+    A work item waits only for those claimed before it, which are running, so this cannot deadlock.
+    """
+    waiting, flushes = Boolean(plan.deterministic != 0), _flushes(plan, work_item)
+    while waiting:
+        done = ptx.asm("ld.acquire.gpu.global.b32 $0, [$1];", flushes, outputs=[Int32])[0]
+        waiting = cute.arch.vote_any_sync(done < work_item.turn * warps)
+
+
+@cute.jit
+def end_turn(plan: Plan, work_item: WorkItem) -> None:
+    if plan.deterministic != 0:
+        cute.arch.fence_acq_rel_gpu()
+        cute.arch.sync_warp()
+        if cute.arch.lane_idx() == 0:
+            ptx.asm("red.release.gpu.global.add.s32 [$0], 1;", _flushes(plan, work_item))
+
+
 def flush_keys(
     plan: Plan,
     work_item: WorkItem,
     first_key: Int32,
     sums: Sequence[tuple[Int64, cute.Tensor]],
-    warps: Constexpr,
-    how: Constexpr,
+    warps: int,
+    how: str,
 ) -> None:
-    """Each of `warps` warps adds its 16 keys, from the block's `first_key`, to each array.
-
-    For repeatable results a bucket's work items take turns. A work item waits only for those
-    claimed before it, which are running, so this cannot deadlock.
-    """
-    flushes = ptx.address_of(plan.buckets, work_item.bucket * BUCKET_WORDS + Bucket.FLUSHES)
-    waiting = Boolean(plan.deterministic != 0)
-    while waiting:
-        done = ptx.asm("ld.acquire.gpu.global.b32 $0, [$1];", flushes, outputs=[Int32])[0]
-        waiting = cute.arch.vote_any_sync(done < work_item.turn * warps)
+    """Each of `warps` warps adds its 16 keys, from the block's `first_key`, to each array."""
+    await_turn(plan, work_item, warps)
     rows = key_rows(work_item, first_key)
-    for i in range_constexpr(len(sums)):
-        add_rows(*sums[i], rows, 2 * cute.size(sums[i][1]), 0, how)
-    if plan.deterministic != 0:
-        cute.arch.fence_acq_rel_gpu()
-        cute.arch.sync_warp()
-        if cute.arch.lane_idx() == 0:
-            ptx.asm("red.release.gpu.global.add.s32 [$0], 1;", flushes)
+    for array, own in sums:
+        add_rows(array, own, rows, 2 * cute.size(own), 0, how)
+    end_turn(plan, work_item)

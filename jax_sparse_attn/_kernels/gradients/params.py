@@ -44,7 +44,8 @@ class Plan(NamedTuple):
     l2_group_count: Int
     l2_group_work_items: Int
     group: Int  # rows for each pair
-    deterministic: Int
+    deterministic: Int  # if so, each pair stores its own query gradients ...
+    rounds_pairs: Int  # ... perhaps in bfloat16
 
 
 class CountPairs(NamedTuple):
@@ -98,7 +99,7 @@ class PlacePairs(NamedTuple):
     group: Int
     top_k: Int
     block_shift: Int
-    per_entry: Int  # if so, each entry has query sums of its own
+    per_entry: Int  # if so, each entry has query sums or a loss of its own
     deterministic: Int
 
 
@@ -144,6 +145,7 @@ class RoundGradients(NamedTuple):
     head_dim: Int
     parts: Int
     deterministic: Int
+    rounded_sums: Int  # whether they are bfloat16
     scale: Float
     scale_factor: Address
     row_factors: Address  # float32 [B], or null: they undo the cotangents' scaling

@@ -1,7 +1,7 @@
 """For tcgen05 kernels: two gatherer warps claim work items, announce them and copy their rows.
 
 Only the item that follows a running one is claimed early, and only once that one is gathered. So
-the earliest unfinished item is always running, as `accumulate.flush_keys` needs.
+the earliest unfinished item is always running, as `accumulate.await_turn` needs.
 """
 
 from collections.abc import Sequence

@@ -46,6 +46,11 @@ def gather_swizzled(array: Int64, sources: Int32, width: int, tile: Int32, panel
         ptx.asm(text, targets[first // 4 % 2], array + 16 * chunk, source)
 
 
+def gather_panel(array: Int64, sources: Int32, width: int, tile: Int32) -> None:
+    """`gather_swizzled` for rows that may be narrower than a panel, but no wider."""
+    gather_rows([array], sources, 16, width, lambda *at: tile + chunk_offset(0, *at))
+
+
 def gather_warp_tile(array: Int64, sources: Int32, head_dim: int, tile: Int32) -> None:
     """Start copying 16 rows to an `mma.Tile`, as one group of copies."""
     gather_rows([array], sources, 16, head_dim, lambda *at: tile + mma.place(head_dim)(*at))

@@ -1,8 +1,8 @@
 """Asynchronous matrix products that one warp issues, with the result in tensor memory."""
 
-import functools
+from collections.abc import Sequence
 
-from cutlass import AddressSpace, Boolean, Float32, Int32, cute
+from cutlass import AddressSpace, Boolean, Float8E4M3FN, Float32, Int32, cute
 from cutlass.cute.nvgpu import OperandMajorMode, tcgen05
 
 from . import ptx
@@ -15,19 +15,29 @@ def pinned(address: Int32, turn: Int32) -> Int32:
 
 
 def multiply(
-    result: Int32, a: cute.Tensor | Int32, b: cute.Tensor, rows: int, accumulate: Boolean | bool
+    result: Int32,
+    a: cute.Tensor | Int32,
+    b: cute.Tensor,
+    rows: int,
+    accumulate: Boolean | bool,
+    scales: Sequence[Int32] = (),
 ) -> None:
-    """`result` (+)= a @ b.T. `a` is a tile, or an address in tensor memory like `result`."""
+    """`result` (+)= a @ b.T. `a` is a tile, or an address in tensor memory like `result`.
+
+    NVFP4 tiles have 128 rows, and `scales` has where each one's are: four columns for 64 channels.
+    """
     in_shared = isinstance(a, cute.Tensor)
     columns, depth = cute.size(b, mode=[0]), cute.size(b, mode=[1])
     source = tcgen05.OperandSource.SMEM if in_shared else tcgen05.OperandSource.TMEM
     shape, group = (rows, columns, 256 // b.element_type.width), tcgen05.CtaGroup.ONE
     majors = major_mode(a) if in_shared else OperandMajorMode.K, major_mode(b)
-    if b.element_type.width == 16:
-        kind = functools.partial(tcgen05.MmaF16BF16Op, b.element_type)
+    dtype, form = b.element_type, (shape, group, source)
+    if dtype.width == 16:
+        mma = cute.make_tiled_mma(tcgen05.MmaF16BF16Op(dtype, Float32, *form, *majors))
+    elif dtype.width == 8:
+        mma = cute.make_tiled_mma(tcgen05.MmaF8F6F4Op(dtype, dtype, Float32, *form, *majors))
     else:
-        kind = functools.partial(tcgen05.MmaF8F6F4Op, b.element_type, b.element_type)
-    mma = cute.make_tiled_mma(kind(Float32, shape, group, source, *majors))
+        mma = cute.make_tiled_mma(tcgen05.MmaMXF4NVF4Op(Float8E4M3FN, *form))
 
     def in_tensor_memory(address: Int32, like: cute.Tensor) -> cute.Tensor:
         pointer = cute.make_ptr(Float32, address, AddressSpace.tmem, assumed_align=16)
@@ -41,4 +51,7 @@ def multiply(
     sums = in_tensor_memory(result, mma.make_fragment_C(mma.partition_shape_C(shape[:2])))
     for k in range(depth // shape[2]):
         mma.set(tcgen05.Field.ACCUMULATE, True if k else accumulate)
+        for field, address in zip((tcgen05.Field.SFA, tcgen05.Field.SFB), scales, strict=False):
+            first = cute.make_ptr(Float32, address + 4 * k, AddressSpace.tmem, assumed_align=16)
+            mma.set(field, cute.recast_ptr(first, dtype=Float8E4M3FN))
         cute.gemm(mma, sums, left[None, None, k], right[None, None, k], sums)

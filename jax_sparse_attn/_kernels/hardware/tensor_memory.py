@@ -117,6 +117,11 @@ def store_operand(address: Int32, words: Sequence[Int32]) -> None:
         store_operand(address + 2 * count, words[count:])
 
 
+def store_lanes(address: Int32, words: Sequence[Int32]) -> None:
+    """Each thread writes a power of two of columns in its own lane."""
+    _store(address, f"32x32b.x{len(words)}", words)
+
+
 def await_stores() -> None:
     cute.arch.fence_view_async_tmem_store()
 

@@ -22,7 +22,7 @@ def start(
     if in_shared:
         left = mma.make_fragment_A(mma.get_slice(0).partition_A(a))
     else:
-        left = cute.make_rmem_tensor(((2, 2, 2), 1, len(a) // 4), dtype)
+        left = cute.make_rmem_tensor(((32 // dtype.width, 2, 2), 1, len(a) // 4), dtype)
         words = cute.recast_tensor(left, Int32)
         for i, word in enumerate(a):
             words[i] = word

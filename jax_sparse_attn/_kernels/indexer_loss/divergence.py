@@ -12,6 +12,7 @@ from typing import Any
 from cutlass import Float32, Int32, Int64, cute
 
 from ..attention import masks, online_softmax
+from ..gradients import accumulate
 from ..gradients.work_items import Row, WorkItem, unpack_limit
 from ..hardware import fragments, ptx
 from ..hardware.fragments import HALVES
@@ -19,9 +20,17 @@ from .params import IndexLoss
 
 
 def with_one_head(p: IndexLoss, work_item: WorkItem) -> WorkItem:
-    """All key-value heads share the index keys, and so the sums of their gradients."""
+    """All key-value heads share the index keys, and their sums unless those must repeat."""
     head_row, key = ptx.divide(work_item.first_key_slot, p.keys)
-    return work_item._replace(first_key_slot=ptx.divide(head_row, p.kv_heads)[0] * p.keys + key)
+    row = ptx.select(p.plan.deterministic != 0, head_row, ptx.divide(head_row, p.kv_heads)[0])
+    return work_item._replace(first_key_slot=row * p.keys + key)
+
+
+def add_d_query(p: IndexLoss, sums: cute.Tensor, rows: list[Row], how: str) -> None:
+    """A pair's `statistics` is its slot, and its `sums` its entry."""
+    targets = [ptx.select(p.plan.deterministic != 0, row.sums, row.statistics) for row in rows]
+    plan = p.plan._replace(rounds_pairs=Int32(0))
+    accumulate.add_query_rows(plan, p.query_sums, sums, targets, 2 * cute.size(sums), 0, how)
 
 
 def of_halves(value: Int32) -> list[Int32]:

@@ -1,4 +1,4 @@
-"""The indexer's loss or its gradients, key-stationary, with every product on tcgen05.
+"""The indexer's loss, its gradients or both, key-stationary, with every product on tcgen05.
 
 The grid is persistent, and a gathered tile is 128 pairs. Its teacher's heads pass through the same
 stages one after another, and then its index queries. dK stays in tensor memory for a work item.
@@ -205,17 +205,18 @@ class Kernel(ptx.Static):
                 teacher = self.teach(p, mine, turn, [row.query for row in rows])
                 logits = self.receive_scores(mine, turn + p.teacher_heads)
                 divergence.normalize(p, teacher, logits, rows)
+                if p.losses != 0:
+                    divergence.write_losses(p, teacher, logits, rows)
                 if p.backward != 0:
                     d_scores = divergence.d_scores(p, teacher, logits, rows, self.dtype)
                     self.add_d_query(p, mine, done, first_row, d_scores, rows)
-                else:
-                    divergence.write_losses(p, teacher, logits, rows)
                 turn += p.teacher_heads + 1
                 done += 1
             if (p.backward != 0) & (first_row < self.block_size):
-                keys = accumulate.key_rows(divergence.with_one_head(p, work_item), first_row)
                 tmem.fence_after_sync()
-                self.add_sums(p.key_sums, mine.tensor_memory + D_KEY, keys)
+                sums = [(p.key_sums, self.load_sums(mine.tensor_memory + D_KEY))]
+                own, warps = divergence.with_one_head(p, work_item), self.block_size // 16
+                accumulate.flush_keys(p.plan, own, first_row, sums, warps, "vectors")
             number += 1
             work_item = shared.feed.receive(number)
 
@@ -250,9 +251,9 @@ class Kernel(ptx.Static):
         ptx.fence_async_proxy()
         tmem.hand_over(mine.gradients)
         tmem.await_mma_warp(mine.gradients, done)
-        self.add_sums(p.query_sums, mine.tensor_memory + D_QUERY, [row.sums for row in rows])
+        divergence.add_d_query(p, self.load_sums(mine.tensor_memory + D_QUERY), rows, "vectors")
 
-    def add_sums(self, array: Int64, address: Int32, rows: list[Int32]) -> None:
+    def load_sums(self, address: Int32) -> cute.Tensor:
         [sums] = tmem.load([address], self.index_dim)
         tmem.fence_before_sync()
-        accumulate.add_rows(array, sums, rows, self.index_dim, 0, "vectors")
+        return sums

@@ -1,4 +1,4 @@
-"""The indexer's loss or its gradients, key-stationary, with accumulators in registers.
+"""The indexer's loss, its gradients or both, key-stationary, with accumulators in registers.
 
 The grid is persistent; gradients/work_items.py says how it claims work items. A gathered tile is 64
 pairs, 16 for each warp. A family supplies the teacher's products.
@@ -74,6 +74,7 @@ class IndexLossKernel(ptx.Static):
                         p.plan, work_items.read_pair(p.plan, work_item, row), row
                     )
                     self.gathered_tile(p, base, warp, work_item, pair)
+                accumulate.end_turn(p.plan, work_item)
 
     def load_keys(self, p: IndexLoss, base: Int32, work_item: WorkItem) -> None:
         chunk, size = Chunk(work_item.first_key, work_item.keys, work_item.kv_head), self.block_size
@@ -105,11 +106,11 @@ class IndexLossKernel(ptx.Static):
         mma.add_transposed(logits, query, self.mma_tile(base + self.index_keys_at, self.index_dim))
         rows = divergence.rows_of_halves(pair)
         divergence.normalize(p, teacher, logits, rows)
+        if p.losses != 0:
+            divergence.write_losses(p, teacher, logits, rows)
         if p.backward != 0:
             d_scores = divergence.d_scores(p, teacher, logits, rows, self.dtype)
             self.add_gradients(p, base, warp, work_item, d_scores, rows)
-        else:
-            divergence.write_losses(p, teacher, logits, rows)
 
     @cute.jit
     def teach(self, p: IndexLoss, base: Int32, warp_tile: Int32, source: Int32) -> cute.Tensor:
@@ -143,9 +144,7 @@ class IndexLossKernel(ptx.Static):
             self.mma_tile(base + self.d_scores_at, CHUNK),
         )
         mma.add_product(sums, d_scores, self.mma_tile(base + self.index_keys_at, self.index_dim))
-        accumulate.add_rows(
-            p.query_sums, sums, [row.sums for row in rows], self.index_dim, 0, self.how
-        )
+        divergence.add_d_query(p, sums, rows, self.how)
         for first in range(0, self.block_size, CHUNK):
             stored.at(16 * warp).store(d_scores[first // 4 : (first + CHUNK) // 4])
             cute.arch.sync_threads()
@@ -156,5 +155,7 @@ class IndexLossKernel(ptx.Static):
                     sums, transposed, self.mma_tile(self.warp_tile(base, other), self.index_dim)
                 )
             cute.arch.sync_threads()
+            if not first:
+                accumulate.await_turn(p.plan, work_item, WARPS)
             targets = accumulate.key_rows(work_item, first + 16 * warp)
             accumulate.add_rows(p.key_sums, sums, targets, self.index_dim, 0, self.how)

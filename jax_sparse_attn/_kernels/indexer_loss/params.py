@@ -7,7 +7,7 @@ from ..params import Address, Float, Int
 
 
 class IndexLoss(NamedTuple):
-    """Holds one work item's keys and walks its pairs, which are planned with a group of 1."""
+    """Holds one work item's keys and walks its pairs, planned per entry with a group of 1."""
 
     query: Address
     key: Address
@@ -15,10 +15,10 @@ class IndexLoss(NamedTuple):
     index_key: Address  # [rows, K, Hi]
     teacher_lse: Address  # float32 [B, T, N]
     student_lse: Address  # float32 [B, T, K]
-    losses: Address  # float32 [B, T, K, top_k]; null if `backward`
+    losses: Address  # float32 [B, T, K, top_k]; or null
     d_loss: Address  # float32 [B, T, K]; this and the sums are null unless `backward`
     query_sums: Address
-    key_sums: Address  # [B, S, Hi]
+    key_sums: Address  # [B, S, Hi]; if deterministic, [B, K, S, Hi]
     plan: Plan
     keys: Int
     kv_heads: Int

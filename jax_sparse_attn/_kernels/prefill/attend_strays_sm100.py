@@ -154,7 +154,7 @@ class Kernel:
             return query + chunk_offset(self.products.rows, first_row + row, chunk)
 
         sources = found.source(p, first_row + cute.arch.lane_idx())
-        gather.gather_rows([p.query], sources, 32, self.products.head_dim, place)
+        gather.gather_rows([p.query], sources, 32, self.products.query_width, place)
         cute.arch.cp_async_commit_group()
 
     def write_weights(

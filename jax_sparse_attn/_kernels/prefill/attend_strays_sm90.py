@@ -39,7 +39,7 @@ class Kernel:
         self.products = products = Products(variant)
         self.stages = stages = stray_producer.stage_count(products.block_bytes)
         self.loaders = WARPGROUP if products.quantized else 1  # warps
-        self.warp_tile_bytes = 16 * mma.row_bytes(products.head_dim)
+        self.warp_tile_bytes = 16 * mma.row_bytes(products.query_width)
         tile_bytes = stages * 2 * products.block_bytes + 4 * CONSUMERS * self.warp_tile_bytes
 
         @cute.struct
@@ -78,15 +78,15 @@ class Kernel:
         tile = keys + self.stages * 2 * products.block_bytes + warp * self.warp_tile_bytes
         row, lap, turn = first_row + (cute.arch.lane_idx() & 15), Int32(0), Int32(-1)
         current, following = share.look_up(p, 0, consumer, row), share.look_up(p, 1, consumer, row)
-        gather.gather_warp_tile(p.query, current.source(p, row), products.head_dim, tile)
+        gather.gather_warp_tile(p.query, current.source(p, row), products.query_width, tile)
         while share.gathered_tile(lap) < share.end_gathered_tile:
             (before, after), pairs = (
                 stray_producer.stages_around(current.starts, consumer),
                 current.pairs,
             )
             turn = stray_producer.advance(pipeline, turn, before, arrive_as_warp)
-            query = gather.read_warp_tile(products.head_dim, tile)
-            gather.gather_warp_tile(p.query, following.source(p, row), products.head_dim, tile)
+            query = gather.read_warp_tile(products.query_width, tile)
+            gather.gather_warp_tile(p.query, following.source(p, row), products.query_width, tile)
 
             key = keys + pipeline.stage(turn) * 2 * products.block_bytes
             scores, acc_o = products.scores(query, key), fragments.accumulator(products.head_dim)

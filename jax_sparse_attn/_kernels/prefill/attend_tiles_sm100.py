@@ -5,6 +5,7 @@ P @ V starts once three quarters of P are written.
 
 Q @ K.T takes all of shared memory's rate if both operands lie there. Scores of 64 keys leave room
 for Q in tensor memory, so a quantized cache, which needs that rate too, goes 64 keys at a time.
+Queries in fp8 take half the rate, and stay in shared memory.
 
     warps 0-7    two consumers of 128 rows: softmax between tensor memory and registers, and at the
                  end of a span the merge and the output
@@ -81,7 +82,7 @@ class Kernel:
         self.products = Products(variant)
         self.registers = (192, 64) if self.products.quantized else (216, 72)
         keys = range(64 if self.products.quantized else self.products.block_size)
-        self.width, self.holds_queries = len(keys), len(keys) == 64
+        self.width, self.holds_queries = len(keys), len(keys) == 64 and not self.products.narrow
         self.parts = self.products.block_size // self.width
         self.early_keys, self.late_keys = keys[: len(keys) * 3 // 4], keys[len(keys) * 3 // 4 :]
         self.layout = tile_producer.FeedLayout(variant.family.tiling, self.products, PIPELINE_BYTES)
@@ -170,7 +171,7 @@ class Kernel:
                         sent += 1
                     if const_expr(part == self.parts - 1):
                         tmem.commit(pipeline.empty(block_turn))
-                    if const_expr(not self.holds_queries):
+                    if const_expr(part == self.parts - 1 and not self.holds_queries):
                         if step == steps - 1:
                             tmem.commit(query_pipeline.empty(0))
                     if const_expr(part == 0):

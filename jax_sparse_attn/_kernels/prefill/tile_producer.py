@@ -41,7 +41,8 @@ class Feed(NamedTuple):
         return make_pipeline(self.query_barriers.iterator + 2 * consumer, 1)
 
     def tile(self, turn: Int32, tiles: SwizzledTiles) -> Int32:
-        return self.blocks + self.block_pipeline.stage(turn) * tiles.block_bytes
+        stage, spared = self.block_pipeline.stage(turn), tiles.block_bytes - tiles.key_bytes
+        return self.blocks + stage * tiles.block_bytes - (stage + 1 >> 1) * spared
 
     def initialize(
         self, tiles: SwizzledTiles, readers: tuple[int, int, int], dequantizers: int
@@ -74,8 +75,13 @@ class FeedLayout:
 
     def __init__(self, tiling: Tiling, tiles: SwizzledTiles, pipeline_bytes: int) -> None:
         self.tiling, self.query_bytes = tiling, tiling.consumers * tiles.query_bytes
-        self.stages = stages = min(8, pipeline_bytes // tiles.block_bytes)
-        tile_bytes = self.query_bytes + stages * tiles.block_bytes
+        step_bytes = tiles.key_bytes + tiles.block_bytes
+        if tiles.narrow:  # keys take the even stages, and what the queries spare is more room
+            stages = 2 * ((pipeline_bytes + self.query_bytes) // step_bytes)
+        else:
+            stages = pipeline_bytes // tiles.block_bytes
+        self.stages = stages = min(8, stages)
+        tile_bytes = self.query_bytes + stages * step_bytes // 2
         barriers = block_loads.barrier_count(tiles, stages)
 
         @cute.struct
@@ -274,7 +280,8 @@ def _load_consumer_queries(
     p: AttendTiles, feed: Feed, span: Span, consumer: Int32, tiles: SwizzledTiles
 ) -> None:
     full, query = feed.query_pipeline(consumer).full(0), feed.queries + consumer * tiles.query_bytes
-    cute.arch.mbarrier_arrive_and_expect_tx(full, 2 * tiles.head_dim * p.group * p.consumer_tokens)
+    size = 2 * tiles.query_width * p.group * p.consumer_tokens
+    cute.arch.mbarrier_arrive_and_expect_tx(full, size)
     head, token = span.kv_head * p.group, span.first_query + consumer * p.consumer_tokens
-    for channel in range(0, tiles.head_dim, SWIZZLE_CHANNELS):
+    for channel in range(0, tiles.query_width, SWIZZLE_CHANNELS):
         load_box(p.query_map, (channel, head, token), query + 2 * channel * tiles.rows, full)

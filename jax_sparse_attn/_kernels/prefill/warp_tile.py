@@ -81,7 +81,8 @@ class WarpTile(NamedTuple):
     def finish(self, p: AttendTiles, span: Span, rows: Rows, cache: CacheReader) -> None:
         """Write the output and the lse."""
         tokens, heads, live = self._locate(p, span)
-        scale = cache.tensor_scale(p.cache, "value")
+        given = p.cache.value_scale  # 16-bit values have one if they were dequantized beforehand
+        scale = ptx.load_if(given != 0, given, Float32(1), pure=True) * cache.format.gain
         query_heads = p.kv_heads * p.group
         heads = [span.kv_head * p.group + head for head in heads]
         addresses = [p.sinks + Int64(span.batch * query_heads + n) * 4 for n in heads]

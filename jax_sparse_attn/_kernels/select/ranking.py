@@ -7,7 +7,7 @@ in ascending order and must beat a candidate to displace it, so ties go to the l
 from typing import Any, NamedTuple
 
 import cutlass
-from cutlass import Boolean, Float32, Int32, Int64, cute
+from cutlass import Boolean, Float32, Int32, Int64, Uint32, cute
 
 from ..attention import masks, softmax
 from ..attention.ranks import EMPTY, FORCED, rank_of
@@ -18,6 +18,8 @@ from ..hardware.fragments import HALVES
 from ..hardware.ptx import NAN
 from ..splits.records import Split, find_split
 from .params import NARROW, STEP_KEYS, WIDE, ChooseBlocks, ScoreBlocks
+
+INF_BITS = 0x7F800000
 
 
 class Tile(NamedTuple):
@@ -68,12 +70,12 @@ def next_sweep(p: ScoreBlocks, begin: Int32, last: Int32) -> Sweep:
     return Sweep(end, first, last, Chunk(key_start, keys, Int32(0)))
 
 
-def load_queries(p: ScoreBlocks, tile: Tile, first_row: Int32, head_dim: int) -> list[Int32]:
-    """The warp tile at a tile's `first_row`, as a left operand."""
+def load_queries(p: ScoreBlocks, tile: Tile, first_row: Int32, width: int) -> list[Int32]:
+    """The warp tile at a tile's `first_row`, as a left operand. `width` is in units of 16 bits."""
     lane, words = cute.arch.lane_idx(), []
-    for i in range(head_dim // 4):
+    for i in range(width // 4):
         row = tile.first_row + first_row + (lane >> 2) + i % 2 * 8
-        element = (Int64(tile.batch_token) * p.index_heads + row) * head_dim + i // 2 * 8
+        element = (Int64(tile.batch_token) * p.index_heads + row) * width + i // 2 * 8
         address = p.query + 2 * element + 4 * (lane & 3)
         words.append(ptx.load_if(row < tile.end_row, address, Int32(0)))
     return words
@@ -140,11 +142,40 @@ def largest(scores: cute.Tensor, first: int) -> list[Float32]:
     return [softmax.largest(fragments.row_values(scores, half)[columns]) for half in HALVES]
 
 
-def _rank(scores: list[Float32]) -> Int32:
+def _over_quad(own: list[Any], larger: Any) -> Any:
+    """Given this thread's maximum for each half, that of its row."""
     odd = cute.arch.lane_idx() & 1 != 0
-    other = cute.arch.shuffle_sync_bfly(ptx.select(odd, scores[0], scores[1]), 1)
-    score = cute.arch.fmax(ptx.select(odd, scores[1], scores[0]), other)
-    return rank_of(cute.arch.fmax(score, cute.arch.shuffle_sync_bfly(score, 2)))
+    other = cute.arch.shuffle_sync_bfly(ptx.select(odd, own[0], own[1]), 1)
+    best = larger(ptx.select(odd, own[1], own[0]), other)
+    return larger(best, cute.arch.shuffle_sync_bfly(best, 2))
+
+
+def _rank(scores: list[Float32], gain: float) -> Int32:
+    return rank_of(_over_quad(scores, cute.arch.fmax) * gain)
+
+
+def first_usual_step(p: ScoreBlocks) -> Int32:
+    """A *usual* step is one whole block that is not forced, in the first sweep."""
+    return ptx.select(
+        (p.part_shift == 7) & (p.parts == 1) & (p.done == 0), p.initial_blocks, FORCED
+    )
+
+
+def is_local(p: ScoreBlocks, ranking: Ranking, block: Int32) -> Boolean:
+    return (block <= ranking.own_block) & (block > ranking.own_block - p.local_blocks)
+
+
+def usual_ranks(scores: cute.Tensor, gain: float) -> tuple[list[Int32], Boolean]:
+    """This thread's best rank in each half, and whether one is negative or NaN, and so wrong."""
+    maxima = [softmax.integer_max(fragments.row_values(scores, half)) for half in HALVES]
+    ranks = [(x if gain == 1 else x * gain).bitcast(Int32) for x in maxima]
+    return ranks, cutlass.max(Uint32(ranks[0]), Uint32(ranks[1])) > INF_BITS
+
+
+def offer_usual(
+    ranking: Ranking, ranks: list[Int32], step: Int32, live: Boolean, capacity: int
+) -> None:
+    _insert(ranking, ptx.select(live, _over_quad(ranks, cutlass.max), EMPTY), step, capacity // 2)
 
 
 def _join_parts(p: ScoreBlocks, ranking: Ranking, rank: Int32, part: Int32) -> tuple[Int32, Int32]:
@@ -158,8 +189,7 @@ def _join_parts(p: ScoreBlocks, ranking: Ranking, rank: Int32, part: Int32) -> t
 def _as_candidate(
     p: ScoreBlocks, ranking: Ranking, rank: Int32, block: Int32, seen: Boolean
 ) -> Int32:
-    local = (block <= ranking.own_block) & (block > ranking.own_block - p.local_blocks)
-    rank = ptx.select(local | (block < p.initial_blocks), FORCED, rank)
+    rank = ptx.select(is_local(p, ranking, block) | (block < p.initial_blocks), FORCED, rank)
     later = (rank == ranking.cutoff_rank) & (block > ranking.cutoff_block)
     return ptx.select(seen & ((rank < ranking.cutoff_rank) | later), rank, EMPTY)
 
@@ -191,6 +221,7 @@ def offer_step(
     step: Int32,
     limit: Int32,
     holes: Int32,
+    gain: cutlass.Constexpr,
 ) -> None:
     """Offer one part of 128 keys or two of 64, given `largest` of the step's two halves."""
     whole = p.part_shift == 7
@@ -204,9 +235,10 @@ def offer_step(
         seen = (pieces != 0) & (PIECE * Int32(cute.arch.bfind(pieces & -pieces)) < limit)
         number = (step << (7 - p.part_shift)) + part
         if p.parts == 1:
-            _offer_block(p, ranking, _rank(scores), number, seen)
+            _offer_block(p, ranking, _rank(scores, gain), number, seen)
         else:
-            rank, block = _join_parts(p, ranking, ptx.select(seen, _rank(scores), EMPTY), number)
+            rank = ptx.select(seen, _rank(scores, gain), EMPTY)
+            rank, block = _join_parts(p, ranking, rank, number)
             _offer_block(p, ranking, rank, block, rank != EMPTY)
 
 

@@ -43,7 +43,7 @@ class Kernel(Products):
                 chunk, limit = keys.after(STEP_KEYS * step), visible - STEP_KEYS * step
                 holes = find_holes(p.cache.pages, chunk)
                 maxima = [self.largest(p, query, tiles, chunk, i, limit, holes) for i in range(2)]
-                ranking.offer_step(p, state, maxima, step, limit, holes)
+                ranking.offer_step(p, state, maxima, step, limit, holes, self.format.gain)
             cute.arch.cp_async_wait_group(0)
             cute.arch.sync_threads()
             begin = sweep.end

@@ -12,7 +12,9 @@ from cutlass import Float32, Int32, Int64, cute, range_constexpr
 
 from ..attention.ranks import EMPTY, rank_of
 from ..attention.spans import find_span
+from ..cache.formats import Raw
 from ..cache.pages import PIECE, Chunk, locate
+from ..cache.params import Cache
 from ..cache.reader import CacheReader
 from ..hardware import cta, fragments, mma, ptx
 from ..hardware.fragments import HALVES
@@ -77,15 +79,15 @@ class Kernel(CacheReader):
 
     @cute.jit
     def walk(self, p: ScoreDecode, split: Split, rows: Rows, keys: Chunk) -> None:
-        array, scale = self.at_head(p.cache, Int32(0)).key, self.tensor_scale(p.cache, "key")
-        sign = Float32(Float32(scale) > 0.0) - Float32(Float32(scale) < 0.0)
+        cache, scale = self.at_head(p.cache, Int32(0)), self.tensor_scale(p.cache, "key")
+        sign = (Float32(Float32(scale) > 0.0) - Float32(Float32(scale) < 0.0)) * self.format.gain
         blocks = ptx.divide(keys.count - 1, p.block_size)[0] + 1
         blocks = ptx.select(keys.count > 0, blocks, 0)
         block, stride = DECODE_WARPS * split.number + cta.warp_number(), DECODE_WARPS * split.count
         first, best = self.start(p, keys, block, blocks), [Int32(EMPTY)] * 2
         tokens = self.look_up(p, keys, first)
         while block < blocks:
-            raw = [self.load_keys(p, array, own) for own in tokens]
+            raw = [self.load_keys(cache, own) for own in tokens]
             present = [cute.arch.vote_ballot_sync(own >= 0) for own in tokens]
             following = first + ROUND * self.rounds
             ends = (following >= keys.count) | (following - block * p.block_size >= p.block_size)
@@ -102,24 +104,29 @@ class Kernel(CacheReader):
     def start(self, p: ScoreDecode, keys: Chunk, block: Int32, blocks: Int32) -> Int32:
         return ptx.select(block < blocks, block * p.block_size, keys.count)
 
-    def load_keys(self, p: ScoreDecode, array: Int64, tokens: Int32) -> list[list[Int32]]:
+    def load_keys(self, cache: Cache, tokens: Int32) -> list[Raw]:
         """For each eight keys of a round, this thread's share of one."""
         (key, part), rows = ptx.divide(cute.arch.lane_idx(), 4), []
         hint = f".nc.L1::no_allocate.L2::{min(self.data_bytes, 128)}B"
         for first in range(0, ROUND, 8):
             token = cute.arch.shuffle_sync(tokens, first + key)
-            start = array + Int64(token) * (p.cache.token_rows * self.data_bytes) + 16 * part
+            start = cache.key + Int64(token) * (cache.token_rows * self.data_bytes) + 16 * part
             vectors = [start + 64 * v for v in range(self.vectors)]
-            rows.append([x for at in vectors for x in ptx.load_words_if(token >= 0, at, 4, hint)])
+            words = [x for at in vectors for x in ptx.load_words_if(token >= 0, at, 4, hint)]
+            scales = Int32(0)
+            if self.scale_bytes:
+                at = cache.key_block_scales + Int64(token) * (cache.token_rows * self.scale_bytes)
+                scales = ptx.load_if(token >= 0, at + 2 * part, scales, "u16")
+            rows.append((words, scales))
         return rows
 
     def rank_round(
-        self, rows: Rows, raw: list[list[Int32]], present: Int32, first: Int32, sign: Float32
+        self, rows: Rows, raw: list[Raw], present: Int32, first: Int32, sign: Float32
     ) -> list[Int32]:
         """For each half, over this thread's columns."""
         scores = fragments.zeros(ROUND)
         for piece in range(0, ROUND, PIECE):
-            keys = [self.format.dequantize((x, Int32(0))) for x in raw[piece // 8 : piece // 8 + 2]]
+            keys = [self.format.dequantize(x) for x in raw[piece // 8 : piece // 8 + 2]]
             for k in range(self.head_dim // 16):
                 pairs = [word for row in keys for word in row[2 * k : 2 * k + 2]]
                 mma.multiply(scores, piece, rows.query[4 * k : 4 * k + 4], pairs, self.dtype)

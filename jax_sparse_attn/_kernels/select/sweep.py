@@ -1,13 +1,13 @@
 """Block selection with TMA: what the warps that load, dequantize and rank keys do.
 
 One pipeline guards the tiles of keys, 128 a step, and their holes. Every warp finds the tile's
-spans for itself. A family supplies `sweep` and `step_maxima`.
+spans for itself. A family supplies `sweep` and `offer_steps`.
 """
 
 from typing import Any, NamedTuple
 
 import cutlass
-from cutlass import Constexpr, Float32, Int32, cute
+from cutlass import Constexpr, Int32, cute
 
 from ..cache import block_loads
 from ..cache.block_loads import locate_parts
@@ -15,9 +15,10 @@ from ..cache.pages import find_holes
 from ..cache.reader import read_key_scale
 from ..cache.tiles import SwizzledTiles
 from ..hardware.pipeline import Pipeline
+from ..variant import Variant
 from . import ranking
 from .params import STEP_KEYS, ScoreBlocks
-from .ranking import Tile
+from .ranking import Ranking, Tile
 
 STAGES = 6
 
@@ -28,9 +29,29 @@ class Keys(NamedTuple):
     holes: cute.Tensor  # [stage]
 
 
+class Steps(NamedTuple):
+    """A span's steps, for a thread that ranks."""
+
+    first: Int32
+    end: Int32
+    turn_0: Int32  # that step 0 would have
+    visible: Int32
+
+    def await_keys(self, keys: Keys, step: Int32) -> tuple[Int32, Int32, Int32]:
+        """A step's turn, how many keys the row sees from its first on, and its holes."""
+        keys.pipeline.wait_full(turn := self.turn_0 + step)
+        return turn, self.visible - STEP_KEYS * step, keys.holes[keys.pipeline.stage(turn)]
+
+
 class SweepKernel(SwizzledTiles):
     ctas_per_sm = 0
     tile_rows: int
+
+    def __init__(self, variant: Variant) -> None:
+        """Only keys that need a step between their load and their product count as quantized."""
+        super().__init__(variant)
+        self.quantized &= not self.narrow or self.scale_bytes > 0
+        self.gain = 1.0 if self.narrow else self.format.gain
 
     @cute.jit
     def run(self, p: ScoreBlocks) -> None:
@@ -41,12 +62,12 @@ class SweepKernel(SwizzledTiles):
         raise NotImplementedError
 
     def key_tile(self, keys: Keys, turn: Int32) -> Int32:
-        return keys.tiles + keys.pipeline.stage(turn) * self.block_bytes
+        return keys.tiles + keys.pipeline.stage(turn) * self.key_bytes
 
-    def step_maxima(
-        self, query: Any, keys: Keys, turn: Int32, limit: Int32, holes: Int32
-    ) -> list[list[Float32]]:
-        """Release the keys, and return `ranking.largest` for both halves of the masked scores."""
+    def offer_steps(
+        self, p: ScoreBlocks, state: Ranking, query: Any, keys: Keys, steps: Steps
+    ) -> None:
+        """Release each step's keys, and give its scores to `ranking.offer_step`."""
         raise NotImplementedError
 
     @cute.jit
@@ -93,11 +114,8 @@ class SweepKernel(SwizzledTiles):
         while begin < last:
             sweep = ranking.next_sweep(p, begin, last)
             visible = ranking.visible_keys(p, tile, first_row, begin, sweep.end)
-            for step in cutlass.range(sweep.first_step, sweep.end_step, unroll=1):
-                keys.pipeline.wait_full(turn)
-                holes, limit = keys.holes[keys.pipeline.stage(turn)], visible - STEP_KEYS * step
-                maxima = self.step_maxima(query, keys, turn, limit, holes)
-                ranking.offer_step(p, state, maxima, step, limit, holes)
-                turn += 1
+            steps = Steps(sweep.first_step, sweep.end_step, turn - sweep.first_step, visible)
+            self.offer_steps(p, state, query, keys, steps)
+            turn += cutlass.max(sweep.end_step - sweep.first_step, 0)
             begin = sweep.end
         ranking.write_candidates(p, state, first_row, self.tile_rows)

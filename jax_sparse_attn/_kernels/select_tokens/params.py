@@ -20,9 +20,11 @@ class ScoreTokens(NamedTuple):
     query: Address  # [B, T, J, D], with J a power of two from 4 to 64
     weights: Address  # float32 [B, T, J]
     query_scales: Address  # float32 [B, T, J]; this and the other scales may be null
+    query_block_scales: Address  # of NVFP4: e4m3 [B, T, J, D / 16]
     query_scale: Address
     key: Address  # [tokens, token_rows, D]
     key_scales: Address  # float32 [tokens, token_rows]
+    key_block_scales: Address
     key_scale: Address
     pages: Pages
     token_rows: Int

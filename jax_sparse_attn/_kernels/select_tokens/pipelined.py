@@ -3,7 +3,7 @@
     warps 0-11    three consumers, each with its own 128 columns. They share each step's keys, so L2
                   serves a third as many. With few queries they take turns instead.
     warps 12-15   copy keys and their scales with cp.async. For 16-bit queries they also dequantize
-                  fp8 keys, some steps later.
+                  them, some steps later; for NVFP4 queries they move the keys' block scales then.
 
 One pipeline guards the steps. Each warp finds the spans itself. A family supplies `score_run`.
 """
@@ -31,6 +31,7 @@ TILE_BYTES = 216 * 1024
 class Steps(NamedTuple):
     pipeline: Pipeline
     base: Int32  # of shared memory: the stages, the consumers' queries, and the stages' scales
+    tensor_memory: Any = None  # its address, on SM100
 
 
 class Run(NamedTuple):
@@ -44,13 +45,18 @@ class Run(NamedTuple):
     writer: Writer
 
 
+def sync_warpgroup(number: Int32 | int) -> None:
+    ptx.fence_async_proxy()
+    cute.arch.barrier(barrier_id=1 + number, number_of_threads=128)
+
+
 class PipelinedKernel(ScoringKernel):
     threads = 128 * (CONSUMERS + 1)
     step_keys: int
 
     def __init__(self, variant: Variant) -> None:
         super().__init__(variant)
-        width = max(self.row_bytes, 128)
+        width, self.lags = max(self.row_bytes, 128), self.dequantizes or self.is_scaled
         self.stage_bytes, self.query_bytes = self.step_keys * width, COLUMNS * width
         room = (TILE_BYTES - CONSUMERS * self.query_bytes) // self.stage_bytes
         self.stages = room - room % CONSUMERS  # so that a stage keeps its consumer, taking turns
@@ -60,7 +66,7 @@ class PipelinedKernel(ScoringKernel):
 
     def initialize(self, p: ScoreTokens, pipeline: Pipeline) -> None:
         readers = WARPGROUP * ptx.select(p.takes_turns != 0, 1, Int32(CONSUMERS))
-        copies = 0 if self.dequantizes else copy_arrivals(WARPGROUP)
+        copies = 0 if self.lags else copy_arrivals(WARPGROUP)
         pipeline.initialize(readers, copies + WARPGROUP)
 
     def key_tile(self, steps: Steps, turn: Int32) -> Int32:
@@ -90,19 +96,15 @@ class PipelinedKernel(ScoringKernel):
         p = self.at_first_key(p)
         turn, span, lag = Int32(0), scoring.first_span(p), self.stages // 2
         while span.exists(p):
-            sources = (
-                []
-                if const_expr(self.dequantizes)
-                else self.find_step(p, span, span.first_key, warp)
-            )
+            sources = [] if const_expr(self.lags) else self.find_step(p, span, span.first_key, warp)
             for key in cutlass.range(span.first_key, span.end_key, self.step_keys, unroll=1):
                 steps.pipeline.wait_empty(turn)
-                if const_expr(self.dequantizes):  # which leaves no registers to look ahead
+                if const_expr(self.lags):  # which leaves no registers to look ahead
                     self.copy_step(p, steps, self.find_step(p, span, key, warp), turn, warp)
                     cute.arch.cp_async_commit_group()
                     if turn >= lag:
                         cute.arch.cp_async_wait_group(lag)
-                        self.dequantize_step(steps, turn - lag, warp)
+                        self.finish_step(steps, turn - lag, warp)
                 else:
                     following = self.find_step(p, span, key + self.step_keys, warp)
                     self.copy_step(p, steps, sources, turn, warp)
@@ -111,10 +113,10 @@ class PipelinedKernel(ScoringKernel):
                     steps.pipeline.publish(turn)
                 turn += 1
             span = scoring.next_span(p, span)
-        if const_expr(self.dequantizes):
+        if const_expr(self.lags):
             for late in cutlass.range(cutlass.max(turn - lag, 0), turn, unroll=1):
                 cute.arch.cp_async_wait_group(0)
-                self.dequantize_step(steps, late, warp)
+                self.finish_step(steps, late, warp)
 
     def copy_rows(
         self, array: Int64, sources: Int32, row_bytes: int, tile: tuple[Int32, int]
@@ -123,9 +125,10 @@ class PipelinedKernel(ScoringKernel):
         if row_bytes >= 128:
             gather.gather_swizzled(array, sources, row_bytes // 2, *tile)
         else:
-            gather.gather_rows(
-                [array], sources, 16, row_bytes // 2, lambda *at: tile[0] + chunk_offset(0, *at)
-            )
+            gather.gather_panel(array, sources, row_bytes // 2, tile[0])
+
+    def place(self, tile: tuple[Int32, int], row: Int32, vector: int) -> Int32:
+        return tile[0] + chunk_offset(tile[1], row, Int32(vector))
 
     def own_rows(self, warp: Int32) -> list[Int32]:
         """The first of each of a producer warp's warp tiles in a step."""
@@ -141,7 +144,7 @@ class PipelinedKernel(ScoringKernel):
             tile = self.key_tile(steps, turn) + 128 * first, self.step_keys
             self.copy_keys(p, source, tile, self.scale_words(steps, turn) + 4 * first)
 
-    def dequantize_step(self, steps: Steps, turn: Int32, warp: Int32) -> None:
+    def finish_step(self, steps: Steps, turn: Int32, warp: Int32) -> None:
         place = functools.partial(chunk_offset, self.step_keys)
         for first in self.own_rows(warp):
             self.dequantize_keys(place, self.key_tile(steps, turn) + 128 * first)
@@ -149,11 +152,7 @@ class PipelinedKernel(ScoringKernel):
         steps.pipeline.publish(turn)
 
     def hold_queries(self, p: ScoreTokens, steps: Steps, span: Span, warp: Int32) -> Writer:
-        def sync() -> None:
-            ptx.fence_async_proxy()
-            cute.arch.barrier(barrier_id=1 + (warp >> 2), number_of_threads=128)
-
-        tile = self.query_tile(steps, warp)
+        tile, sync = self.query_tile(steps, warp), functools.partial(sync_warpgroup, warp >> 2)
         token = span.begin + ptx.select(
             p.takes_turns != 0, 0, COLUMNS * (warp >> 2) >> p.head_shift
         )

@@ -29,6 +29,9 @@ class Kernel(ScoringKernel):
         place = mma.place(self.head_dim)
         gather.gather_rows([array], sources, 16, row_bytes // 2, lambda *at: tile + place(*at))
 
+    def place(self, tile: Int32, row: Int32, vector: int) -> Int32:
+        return tile + mma.place(self.head_dim)(row, Int32(vector))
+
     def stage(self, base: Int32, key: Int32) -> tuple[Int32, Int32]:
         """Where the warp tile that begins with `key` lies, and its scales."""
         row = key & 2 * STEP_KEYS - 1

@@ -4,11 +4,10 @@ Each consumer has one accumulator, and a handoff that is full after its product 
 in registers.
 """
 
-from typing import NamedTuple
-
 import cutlass
 from cutlass import Constexpr, Int32, cute
 
+from ..cache.block_scales import SCALE_COLUMNS, SPARE_VECTOR, hold_scales
 from ..hardware import cta, ptx
 from ..hardware import tensor_memory as tmem
 from ..hardware.cta import WARPGROUP
@@ -18,13 +17,21 @@ from ..hardware.tcgen05 import multiply
 from ..hardware.tensor_memory import LANES, WARP_TILES
 from ..variant import Variant
 from .params import COLUMNS, CONSUMERS, ScoreTokens
-from .pipelined import CONSUMER_REGISTERS, PRODUCER, PRODUCER_REGISTERS, PipelinedKernel, Run, Steps
-from .scoring import read_scales
+from .pipelined import (
+    CONSUMER_REGISTERS,
+    PRODUCER,
+    PRODUCER_REGISTERS,
+    PipelinedKernel,
+    Run,
+    Steps,
+    sync_warpgroup,
+)
+from .scoring import Span, Writer, is_negative, read_scales
 
 
-class Accumulators(NamedTuple):
-    address: Int32
-    handoffs: Pipeline  # a stage for each consumer
+def _scales(steps: Steps, tile: Int32) -> Int32:
+    """In tensor memory, after the accumulators: NVFP4's for each consumer, then for each stage."""
+    return steps.tensor_memory + CONSUMERS * COLUMNS + SCALE_COLUMNS * tile
 
 
 class Kernel(PipelinedKernel):
@@ -45,25 +52,42 @@ class Kernel(PipelinedKernel):
         address = tmem.allocate(allocation, warp, PRODUCER)
         if warp < PRODUCER:
             cute.arch.setmaxregister_increase(CONSUMER_REGISTERS)
-            self.consume(p, Steps(pipeline, base), warp, Accumulators(address, handoffs))
+            self.consume(p, Steps(pipeline, base, address), warp, handoffs)
             tmem.sync_threads()
         else:
             cute.arch.setmaxregister_decrease(PRODUCER_REGISTERS)
-            self.produce(p, Steps(pipeline, base), warp & 3)
+            self.produce(p, Steps(pipeline, base, address), warp & 3)
             tmem.sync_threads()
             if warp == PRODUCER:
                 tmem.free(allocation[0])
 
+    def finish_step(self, steps: Steps, turn: Int32, warp: Int32) -> None:
+        if not self.is_scaled:
+            return super().finish_step(steps, turn, warp)
+        sync_warpgroup(CONSUMERS)
+        held = _scales(steps, CONSUMERS + steps.pipeline.stage(turn))
+        hold_scales(self.key_tile(steps, turn), SPARE_VECTOR, held, warp)
+        return steps.pipeline.publish(turn)
+
+    def hold_queries(self, p: ScoreTokens, steps: Steps, span: Span, warp: Int32) -> Writer:
+        writer = super().hold_queries(p, steps, span, warp)
+        if self.is_scaled:
+            held = _scales(steps, warp >> 2)
+            hold_scales(self.query_tile(steps, warp), SPARE_VECTOR, held, warp, is_negative(p))
+            sync_warpgroup(warp >> 2)
+        return writer
+
     @cute.jit
-    def issue(
-        self, steps: Steps, warp: Int32, state: Accumulators, turn: Int32, own: Int32
-    ) -> None:
+    def issue(self, steps: Steps, warp: Int32, handoffs: Pipeline, turn: Int32, own: Int32) -> None:
         if warp & 3 == 0:
-            tmem.await_consumer(state.handoffs, own)
+            tmem.await_consumer(handoffs, own)
             ptx.fence_async_proxy()
             keys, queries = self.operands(steps, turn, warp)
-            multiply(state.address + COLUMNS * (warp >> 2), keys, queries, LANES, False)
-            tmem.commit(state.handoffs.full(own))
+            tiles = CONSUMERS + steps.pipeline.stage(turn), warp >> 2
+            scales = [_scales(steps, tile) for tile in tiles][: 2 * self.is_scaled]
+            sums = steps.tensor_memory + COLUMNS * (warp >> 2)
+            multiply(sums, keys, queries, LANES, False, scales)
+            tmem.commit(handoffs.full(own))
 
     @cute.jit
     def score_run(
@@ -71,7 +95,7 @@ class Kernel(PipelinedKernel):
         p: ScoreTokens,
         steps: Steps,
         warp: Int32,
-        state: Accumulators,
+        handoffs: Pipeline,
         run: Run,
         heads: Constexpr,
     ) -> None:
@@ -79,16 +103,16 @@ class Kernel(PipelinedKernel):
         rows = [32 * (warp & 3) + 16 * i for i in WARP_TILES]
         while turn < run.end_turn:
             steps.pipeline.wait_full(turn)
-            self.issue(steps, warp, state, turn, own)
+            self.issue(steps, warp, handoffs, turn, own)
             scales = [read_scales(self.scale_words(steps, turn), first) for first in rows]
-            tmem.await_mma_warp(state.handoffs, own)
+            tmem.await_mma_warp(handoffs, own)
             steps.pipeline.release(turn)
             for i in cutlass.range(len(rows), unroll=1):
                 row = rows[0] + 16 * i
-                address = tmem.warp_tile_address(state.address + COLUMNS * (warp >> 2), row)
+                address = tmem.warp_tile_address(steps.tensor_memory + COLUMNS * (warp >> 2), row)
                 [products] = tmem.load([address], COLUMNS)
                 tmem.fence_before_sync()
-                arrive_as_warp(state.handoffs.empty(own), condition=i == 1)
+                arrive_as_warp(handoffs.empty(own), condition=i == 1)
                 sums = run.writer.sum_heads(products, heads, self.narrow)
                 chosen = [ptx.select(i == 0, *pair) for pair in zip(*scales, strict=True)]
                 run.writer.write(p, sums, run.key + turn * self.step_keys + row, chosen)

@@ -4,18 +4,19 @@ Of a consumer's 128 columns each thread of a quad gets 32. They are neighbours i
 the sum over heads stays within a thread, or at J = 64 within two.
 """
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import cutlass
-from cutlass import Constexpr, Float8E4M3FN, Float32, Int32, Int64, cute
+from cutlass import Constexpr, Float32, Int32, Int64, cute
 
 from ..attention.ranks import EMPTY, rank_of
 from ..attention.relu import relu
 from ..attention.spans import find_span
+from ..cache.block_scales import SPARE_VECTOR
+from ..cache.formats import FP8_SIGNS
 from ..cache.pages import Chunk, head_offset, locate
-from ..cache.reader import CacheReader
+from ..cache.reader import SCALES, CacheReader
 from ..hardware import fragments, ptx
 from ..hardware.fragments import HALVES
 from ..splits.records import Split, find_split
@@ -114,7 +115,7 @@ class Writer(NamedTuple):
 def _weighted(products: list[Float32], weights: list[Float32], narrow: bool) -> Float32:
     """Of their positive parts. Long sums take two chains.
 
-    Products of fp8 are never infinite, so an addition, at twice the rate, gives twice that part.
+    Narrow products are never infinite, so an addition, at twice the rate, gives twice that part.
     """
     chains: dict[int, Float32] = {}
     for i, (product, weight) in enumerate(zip(products, weights, strict=True)):
@@ -130,28 +131,40 @@ def read_scales(words: Int32, first_row: Int32) -> list[Int32]:
     return [ptx.load_shared(words + 4 * (row + 8 * half))[0] for half in HALVES]
 
 
+def is_negative(p: ScoreTokens) -> cutlass.Boolean:
+    """The product of the tensor scales."""
+    return (ptx.load_factor(p.query_scale) < 0.0) != (ptx.load_factor(p.key_scale) < 0.0)
+
+
 class ScoringKernel(ptx.Static):
     ctas_per_sm = 1
 
     def __init__(self, variant: Variant) -> None:
-        assert variant.dtype and variant.head_dim
-        self.head_dim, self.narrow = variant.head_dim, variant.dtype not in ptx.DTYPES
-        self.dtype: Any = Float8E4M3FN if self.narrow else ptx.DTYPES[variant.dtype]
-        self.dequantizes = variant.cache is not None and not self.narrow
-        self.reader = CacheReader(
-            dataclasses.replace(variant, dtype="float16") if self.narrow else variant
-        )
-        self.row_bytes = self.head_dim * self.dtype.width // 8  # of an operand
+        self.reader = reader = CacheReader(variant)
+        self.head_dim, self.narrow, self.dtype = reader.head_dim, reader.narrow, reader.operand
+        self.dequantizes = reader.quantized and not self.narrow
+        self.is_scaled = self.narrow and reader.scale_bytes > 0  # see cache/block_scales.py
+        self.row_bytes = 2 * reader.query_width  # of an operand
 
     def copy_rows(self, array: Int64, sources: Int32, row_bytes: int, tile: Any) -> None:
         """Start copying a warp tile. Lane i names row i's source, or -1 for zeros."""
         raise NotImplementedError
+
+    def place(self, tile: Any, row: Int32, vector: int) -> Int32:
+        """The address of a 16-byte vector of such a warp tile."""
+        raise NotImplementedError
+
+    def copy_block_scales(self, array: Int64, sources: Int32, tile: Any) -> None:
+        vector = SPARE_VECTOR if self.is_scaled else SCALES
+        target = self.place(tile, cute.arch.lane_idx() & 15, vector)
+        ptx.copy_async_if(sources >= 0, target, array + 8 * Int64(sources), 8)
 
     def at_first_key(self, p: ScoreTokens) -> ScoreTokens:
         """For `copy_keys`: with the addresses of a view's first row."""
         tokens, rows = head_offset(p.heads, "key", Int32(0))
         row = Int64(cute.arch.make_warp_uniform(tokens * p.token_rows + rows))
         scales = ptx.select(p.key_scales != 0, p.key_scales + 4 * row, Int64(0))
+        p = p._replace(key_block_scales=p.key_block_scales + row * self.reader.scale_bytes)
         return p._replace(key=p.key + row * self.reader.data_bytes, key_scales=scales)
 
     def find_keys(self, p: ScoreTokens, span: Span, key: Int32) -> Int32:
@@ -164,6 +177,8 @@ class ScoringKernel(ptx.Static):
         """A warp starts copying 16 keys that it has found, and a word for each: its scale."""
         row = cute.arch.lane_idx() & 15
         self.copy_rows(p.key, source, self.reader.data_bytes, tile)
+        if self.reader.scale_bytes:
+            self.copy_block_scales(p.key_block_scales, source, tile)
         word = ptx.select(source < 0, ABSENT, Float32(1).bitcast(Int32))
         copy = "@p cp.async.ca.shared.global [$1], [$2], 4; @!p st.shared.b32 [$1], $3;"
         text = f"{{ .reg .pred p; setp.ne.b32 p, $0, 0; {copy} }}"
@@ -185,6 +200,8 @@ class ScoringKernel(ptx.Static):
         source = (p.first_token + token << p.head_shift) + own
         source = ptx.select(token + (own >> p.head_shift) < span.end, source, -1)
         self.copy_rows(p.query, source, self.row_bytes, tile)
+        if self.is_scaled:
+            self.copy_block_scales(p.query_block_scales, source, tile)
 
     @cute.jit
     def finish_queries(
@@ -197,11 +214,11 @@ class ScoringKernel(ptx.Static):
         sync: Constexpr,
     ) -> None:
         """Wait for the copies of some threads. A negative tensor scale negates the queries."""
-        negative = (ptx.load_factor(p.query_scale) < 0.0) != (ptx.load_factor(p.key_scale) < 0.0)
+        negative = is_negative(p)
         ptx.asm("cp.async.wait_all;")
         sync()
-        if negative:
-            signs = -0x7F7F7F80 if cutlass.const_expr(self.narrow) else -0x7FFF8000
+        if negative & (not self.is_scaled):
+            signs = FP8_SIGNS if cutlass.const_expr(self.narrow) else -0x7FFF8000
             for at in cutlass.range(4 * thread, size, 4 * threads, unroll=1):
                 ptx.store_shared(tile + at, [ptx.load_shared(tile + at)[0] ^ signs])
             sync()
@@ -211,7 +228,7 @@ class ScoringKernel(ptx.Static):
         lane = cute.arch.lane_idx()
         first, weights = OWN * (lane & 3), []
         factor = cute.math.abs(ptx.load_factor(p.query_scale) * ptx.load_factor(p.key_scale))
-        factor *= 0.5 if self.narrow else 1.0  # see `_weighted`
+        factor *= 0.5 if self.narrow else self.reader.format.gain  # see `_weighted`
         for i in range(0, OWN, 4):
             live = token + (first + i >> p.head_shift) < span.end
             at = 4 * Int64((p.first_token + token << p.head_shift) + first + i)

@@ -1,4 +1,4 @@
-// Software tcgen05 (cta_group::1; kind::f16, and f8f6f4 for e4m3) for SM90; see rewrite.py.
+// Software tcgen05 for SM90: cta_group::1, in 16 bits, e4m3 and NVFP4. See rewrite.py.
 //
 // Four extra warps per CTA play the tensor core. tcgen05.mma and tcgen05.commit only append to
 // their thread's queue, so they stay asynchronous, and a commit says nothing of other threads'
@@ -123,7 +123,8 @@ __device__ Queue& own_queue(Cta& cta, uint32_t line) {
 }
 
 __device__ void enqueue(Cta& cta, Op op, uint32_t line, uint32_t target, uint32_t idesc,
-                        uint32_t accumulate, uint64_t a, uint64_t b) {
+                        uint32_t accumulate, uint64_t a, uint64_t b, uint32_t a_scales = 0,
+                        uint32_t b_scales = 0) {
   Queue& queue = own_queue(cta, line);
   const uint32_t sequence = queue.issued++;
   Command& slot = queue.slots[sequence % kQueueSlots];
@@ -133,11 +134,12 @@ __device__ void enqueue(Cta& cta, Op op, uint32_t line, uint32_t target, uint32_
   }
   slot.op = op, slot.line = line, slot.target = target, slot.idesc = idesc;
   slot.accumulate = accumulate, slot.a = a, slot.b = b;
+  slot.a_scales = a_scales, slot.b_scales = b_scales;
   Atomic(slot.published).store(sequence + 1, cuda::memory_order_release);
 }
 
 // A matrix operand in shared memory, as a 64-bit descriptor describes it. Its elements have 16 bits,
-// or are two of 8 bits that are neighbours along K.
+// or are several narrower ones that are neighbours along K.
 struct SmemOperand {
   uint32_t start, leading, stride, line;
   uint32_t log_width;  // bytes per row of the swizzle atom: 16 (no swizzle), 32, 64 or 128
@@ -239,6 +241,58 @@ __device__ void execute_mma(Cta& cta, const Command& c, uint32_t quarter) {
   }
 }
 
+// Two channels of an NVFP4 row, from a `byte` of its 32, as float16, in which they are exact.
+__device__ uint32_t scaled_pair(Cta& cta, const SmemOperand& codes, uint32_t scales,
+                                uint32_t quarter, uint32_t row, uint32_t byte) {
+  const uint32_t scale = bits(cta.cell[scales + row / 32][32 * quarter + row % 32], byte & ~7, 8);
+  if (scale >> 7) fail("a block scale has a sign", codes.line, scale);
+  const uint32_t both = bits(codes.element(row, byte / 2), byte % 2 * 8, 8);
+  uint32_t factors, result = 0;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(factors) : "h"(uint16_t(scale * 0x101)));
+  for (uint32_t i = 0; i < 2; ++i) {
+    const uint32_t size = bits(both, 4 * i, 3), sign = bits(both, 4 * i + 3, 1);
+    result |= (sign << 15 | (size < 2 ? size * 0x3800 : 0x3800 + (size << 9))) << 16 * i;
+  }
+  asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(result) : "r"(factors));
+  return result;
+}
+
+// The same as execute_mma for kind::mxf4nvf4, with an e4m3 scale for each 16 of its 64 channels.
+// A quarter reads the scales in its own lanes, so all four must hold them.
+__device__ void execute_scaled_mma(Cta& cta, const Command& c, uint32_t quarter) {
+  const uint32_t n = bits(c.idesc, 17, 6) * 8;
+  if ((c.idesc & ~(63u << 17)) != 0x08000480 || n == 0 || n > 256) {  // M = 128, e2m1, K-major
+    fail("bad instruction descriptor", c.line, c.idesc);
+  }
+  if ((c.target | c.a_scales | c.b_scales) >> 16) fail("wrong operand lanes", c.line, c.target);
+  check_allocated(cta, c.target, n, c.line);
+  check_allocated(cta, c.a_scales, 4, c.line);
+  check_allocated(cta, c.b_scales, (n + 31) / 32, c.line);
+  const SmemOperand left(c.a, false, c.line), right(c.b, false, c.line);
+  const uint32_t group = lane() / 4, quad = lane() % 4;
+  for (uint32_t row = 32 * quarter + group; row < 32 * quarter + 32; row += 16) {
+    uint32_t blocks[4][4];
+    for (uint32_t i = 0; i < 16; ++i) {
+      blocks[i / 4][i % 4] =
+          scaled_pair(cta, left, c.a_scales, quarter, row + i % 2 * 8, i / 2 * 4 + quad);
+    }
+    for (uint32_t j = 0; j < n; j += 8) {
+      auto sum = [&](uint32_t i) -> uint32_t& {
+        return cta.cell[c.target + j + 2 * quad + i % 2][row + i / 2 * 8];
+      };
+      float d[4];
+      for (uint32_t i = 0; i < 4; ++i) d[i] = c.accumulate ? __uint_as_float(sum(i)) : 0.f;
+      for (uint32_t block = 0; block < 4; ++block) {
+        const uint32_t byte = 8 * block + quad, *a = blocks[block];
+        const uint32_t b0 = scaled_pair(cta, right, c.b_scales, quarter, j + group, byte);
+        const uint32_t b1 = scaled_pair(cta, right, c.b_scales, quarter, j + group, byte + 4);
+        MMA_SYNC("16", "f16");
+      }
+      for (uint32_t i = 0; i < 4; ++i) sum(i) = __float_as_uint(d[i]);
+    }
+  }
+}
+
 __device__ void arrive(uint32_t barrier, uint32_t cta_mask) {
   if (!cta_mask) {
     asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(barrier) : "memory");
@@ -289,7 +343,11 @@ __device__ bool run(Cta& cta, Queue& queue, uint32_t quarter, uint32_t chosen, b
   if (command.op != kCommit) {
     if (!in_batch) stall(cta, kTensorCore);
     __syncwarp();
-    execute_mma(cta, command, quarter);
+    if (command.op == kMmaScaled) {
+      execute_scaled_mma(cta, command, quarter);
+    } else {
+      execute_mma(cta, command, quarter);
+    }
   }
   __syncwarp();
   if (lane() == 0) {
@@ -456,9 +514,10 @@ HOOK void sm100_wait_st(Cta& cta, uint32_t line) {
 }
 
 HOOK void sm100_mma(Cta& cta, uint32_t op, uint32_t d, uint64_t a, uint64_t b, uint32_t idesc,
-                    uint32_t accumulate, uint32_t disabled_lanes, uint32_t line) {
+                    uint32_t accumulate, uint32_t disabled_lanes, uint32_t a_scales,
+                    uint32_t b_scales, uint32_t line) {
   if (disabled_lanes) fail("disabled output lanes are not modelled", line, disabled_lanes);
-  enqueue(cta, Op(op), line, d, idesc, accumulate, a, b);
+  enqueue(cta, Op(op), line, d, idesc, accumulate, a, b, a_scales, b_scales);
 }
 
 HOOK void sm100_commit(Cta& cta, uint32_t barrier, uint32_t cta_mask, uint32_t line) {

@@ -117,19 +117,23 @@ def _land(landings: list[str]) -> str:
 def _mma(ins: Instruction) -> str:
     d, a, b, idesc, *rest = ins.args
     masks = _vector(rest.pop(0)) if rest[0].startswith("{") else []
+    is_scaled = "block_scale" in ins.op
+    scales = [rest.pop(0) if is_scaled else "[0]" for _ in range(2)]
     if len(rest) != 1:
         raise Unsupported(f"line {ins.line}: scale-input-d")
-    in_tmem, narrow = a.startswith("["), "kind::f8f6f4" in ins.op
+    in_tmem, narrow = a.startswith("["), "kind::f16" not in ins.op
     if in_tmem and narrow:
-        raise Unsupported(f"line {ins.line}: an 8-bit operand in tensor memory")
-    op = 2 if narrow else int(in_tmem)  # an Op of state.h
+        raise Unsupported(f"line {ins.line}: a narrow operand in tensor memory")
+    op = 2 + is_scaled if narrow else int(in_tmem)  # an Op of state.h
     lines = [
-        _address("_d", d),
+        *map(_address, ("_d", "_sa", "_sb"), (d, *scales)),
         ".reg .b64 _a; .reg .b32 _acc, _mask; .reg .pred _on;",
         _address("_ta", a) + " cvt.u64.u32 _a, _ta;" if in_tmem else f"mov.b64 _a, {a};",
         f"mov.pred _on, {rest[0]}; selp.b32 _acc, 1, 0, _on; mov.b32 _mask, 0;",
         *(f"or.b32 _mask, _mask, {mask};" for mask in masks),
-        _call("mma", op, "_d", "_a", b, idesc, "_acc", "_mask", ins.line, wide=(2, 3)),
+        _call(
+            "mma", op, "_d", "_a", b, idesc, "_acc", "_mask", "_sa", "_sb", ins.line, wide=(2, 3)
+        ),
     ]
     return " ".join(lines)
 
@@ -145,6 +149,11 @@ def _tcgen05(ins: Instruction, landings: list[str]) -> str:
         return _load_store(ins, m[1], _SHAPES[m[2]], int(m[3]), landings)
     match form.removesuffix(".collector::a::discard"):  # which is the default
         case "mma.kind::f16" | "mma.kind::f8f6f4":
+            return _mma(ins)
+        case (
+            "mma.kind::mxf4nvf4.block_scale.scale_vec::4X"
+            | "mma.kind::mxf4nvf4.block_scale.block16"
+        ):
             return _mma(ins)
         case "commit.mbarrier::arrive::one.shared::cluster.b64":
             return _commit(ins, "mov.b32 _mask, 0;")

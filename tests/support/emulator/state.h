@@ -15,7 +15,7 @@ struct Schedule {
   uint32_t slow_warps, stall_us, timeout_ms, drop_line, reorder;
 };
 
-enum Op : uint32_t { kMmaSmemA, kMmaTmemA, kMmaBytes, kCommit };
+enum Op : uint32_t { kMmaSmemA, kMmaTmemA, kMmaBytes, kMmaScaled, kCommit };
 
 struct Command {
   uint32_t published;  // sequence number + 1
@@ -24,6 +24,7 @@ struct Command {
   uint32_t target;  // accumulator address, or the mbarrier of a commit
   uint32_t idesc;   // instruction descriptor, or the CTA mask of a commit
   uint32_t accumulate;
+  uint32_t a_scales, b_scales;  // in tensor memory
   uint64_t a, b;
 };
 
