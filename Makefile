@@ -78,7 +78,7 @@ clocks: .venv/installed ## Count the clocks of each hot loop in the machine code
 same-ptx: build/dsl/installed ## Check that the kernels' PTX is that of the revision BASE, apart from names
 	build/dsl/bin/python tools/same_ptx.py '$(BASE)' --filter '$(KERNELS)'
 
-bench: .venv/installed ## Run BENCH: block_sparse, dense, indexer, decode, steps, token_sparse, token_batches, token_indexer or sweep; try ARGS=--help
+bench: .venv/installed ## Run BENCH: block_sparse, dense, long_keys, indexer, decode, steps, token_sparse, token_batches, token_indexer or sweep; try ARGS=--help
 	.venv/bin/python benchmarks/$(BENCH).py $(ARGS)
 
 # As in tests/memcheck.sh, the tool does not follow the assemblers that XLA starts.

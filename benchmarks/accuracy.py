@@ -30,7 +30,8 @@ def errors(arrays: list[np.ndarray]) -> dict[str, tuple[float, float]]:
 
     def attend(operands: Any, **how: Any) -> np.ndarray:
         options: Any = {"is_causal": True, "scale": size**-0.5, "implementation": "reference"} | how
-        return np.asarray(jsa.block_sparse_attention(*operands, lists, **options), np.float64)
+        query, key, value = operands
+        return np.asarray(jsa.block_sparse_attention(query, key, value, lists, **options), "f8")
 
     want, results = attend(exact), {}
     for name, (query_format, format) in FORMATS.items():

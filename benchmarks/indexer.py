@@ -28,13 +28,19 @@ def selection(tokens: int, top_k: int = 16, format: Any = None) -> Job:
     query, key = _index_arrays(tokens, format)
     select = partial(jsa.select_blocks, top_k=top_k, is_causal=True)
     ours, sample = jax.jit(partial(select, **implementation())), sampled_tokens(tokens)
-    want = select(query[:, sample], key, query_positions=sample[None], implementation="reference")
-    # A near tie may fall either way; more than one list in a hundred counts as wrong.
-    differing = float((np.asarray(ours(query, key))[:, sample] != want).any(-1).mean())
+    exact = partial(select, query_positions=sample[None], implementation="reference")
+    want, scores = exact(query[:, sample], key, top_k=top_k + 1, return_scores=True)
+    # Only a near tie with the next best may fall either way. Hopper sums fp8 with fewer bits.
+    least = np.sort(scores)[..., :2]
+    is_tie = np.isclose(least[..., 0], least[..., 1], 2**-11 if format == "fp8" else 2**-20, 0)
+    got = np.asarray(ours(query, key))[:, sample]
+    wrong = (got != exact(query[:, sample], key)).any(-1) & ~(is_tie & (want >= 0).all(-1))
     description = f"{tokens:,} tokens, {KV_HEADS} index heads of size {HEAD_DIM}, top-{top_k}"
     description += f", {format}" * bool(format)
     flops = tokens * (tokens + 1) * KV_HEADS * HEAD_DIM
-    return Job(description, {"ours": partial(ours, query, key)}, 400 * differing, flops)
+    return Job(
+        description, {"ours": partial(ours, query, key)}, np.inf if wrong.any() else 0, flops
+    )
 
 
 def layer(tokens: int, format: Any = None) -> Job:
@@ -119,7 +125,10 @@ def training(tokens: int, deterministic: bool = False) -> Job:
         extra = options | ({"loss_weights": 1 / tokens} if weighted else {})
 
         def loss(index: Any) -> jax.Array:
-            losses = jsa.indexer_loss(*floats[:2], *index, lists, residual=lse, **extra)
+            query, key, index_query, index_key = *floats[:2], *index
+            losses = jsa.indexer_loss(
+                query, key, index_query, index_key, lists, residual=lse, **extra
+            )
             return losses if weighted else losses.sum() / tokens
 
         gradients = pull_back((cotangent, jnp.zeros_like(lse)))

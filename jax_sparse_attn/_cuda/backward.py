@@ -15,7 +15,6 @@ from .narrow import stored_format
 from .problem import describe
 from .runtime.program import Program
 from .runtime.target import Unsupported, find_target
-from .runtime.workspace import scratch
 
 
 def gradients(
@@ -51,25 +50,22 @@ def gradients(
     rounds = (
         config.deterministic_backward and query.dtype == "bfloat16" and problem.partial_bytes == 2
     )
-    costs = PairCosts(
-        sum_bytes >> rounds, 2 * sum_bytes, (8, 64), target.family.tiling.rows, rounds
-    )
+    tile_rows = target.family.tiling.rows
+    costs = PairCosts(sum_bytes >> rounds, 2 * sum_bytes, (8, 64), tile_rows, rounds, 2 * row_bytes)
     schedule = make_pair_schedule(
         problem, costs, config.deterministic_backward, config.max_workspace_bytes
     )
     results = {f"d_{n}": jax.ShapeDtypeStruct(shape, query.dtype) for n, shape in shapes.items()}
-    results |= {name: scratch(key_rows.sum_bytes) for name in ("key_sums", "value_sums")}
     names = ("query", "block_indices", "output", "lse", "d_output", "d_lse")
     arrays = arrays | boosts_for_attention(arrays, arrays["value"])
     operands = present(arrays, *names, "scale_factor", "boosts", "row_factors") | cache.operands()
     operands["sinks"] = float_sinks(arrays, problem.batch, query.shape[2])
-    program = Program(operands, results)
+    program = Program(operands | pairs.joined_l2_groups(schedule, arrays), results)
     at, row_kernels = program.places, RowKernels(program, target, query.dtype.name)
     factors = at.get("scale_factor"), at.get("row_factors")
 
-    program.zero(at["key_sums"], key_rows.sum_bytes)
-    program.zero(at["value_sums"], key_rows.sum_bytes)
-    for rows, plan in pairs.plan_chunks(program, target, schedule, schedule.deterministic):
+    sums = key_rows, ("key_sums", "value_sums")
+    for rows, plan in pairs.plan_chunks(program, target, schedule, schedule.deterministic, *sums):
         row_kernels.prepare(rows)
         params = AttendBackward(
             cache=cache.flat_params(at, problem.block_size),
@@ -84,7 +80,6 @@ def gradients(
             scale_log2=scale * LOG2_E,
             scale_factor=at.get("scale_factor"),
             boosts=at.get("boosts"),
-            batch_key_slots=problem.kv_heads * problem.keys,
         )
         program.launch(attend, plan.l2_group_count * plan.l2_group_work_items, params)
         row_kernels.round(rows, at["query_sums"], at["d_query"], scale, *factors, schedule)

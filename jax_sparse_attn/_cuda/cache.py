@@ -32,7 +32,6 @@ class Cache:
         self.row_keys = (
             arrays["page_table"].shape[1] * self.page_size if self.paged else key.shape[1]
         )
-        self.table_entries = arrays["page_table"].size if self.paged else 0
         self.row_stride = self.row_keys if self.paged else max(key.token_stride(0), self.row_keys)
         self.is_empty = 0 in (*key.shape, self.row_keys)
         self.has_small_pages = self.paged and self.page_size < cache_params.PIECE

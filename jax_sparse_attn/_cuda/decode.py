@@ -3,7 +3,14 @@
 from typing import Any
 
 from .._kernels.cache.params import PIECE, Pages
-from .._kernels.decode.params import MERGED, PARTIAL_BYTES, WARPS, AttendDecode, MergeSplits
+from .._kernels.decode.params import (
+    MERGED,
+    MERGED_CHANNELS,
+    PARTIAL_BYTES,
+    WARPS,
+    AttendDecode,
+    MergeSplits,
+)
 from .._kernels.params import reciprocal
 from .cache import Cache
 from .calls import check_budget
@@ -17,7 +24,6 @@ RESIDENT = 2  # CTAs on an SM
 TURN = PIECE * WARPS  # keys
 WAVES = 4  # of long splits, so that the last of them ends soon after the others
 MOST_MERGING = 1 << 17  # threads
-MOST_TABLE_LINES = 1024  # of 128 bytes; a larger page table is not worth reading ahead
 
 
 def _plan(problem: Problem, tokens: int, wave: int, split_bytes: int, budget: int) -> SplitPlan:
@@ -68,7 +74,6 @@ def add_decode(
     cache_params, small_pages = cache.params(at), Pages()
     if cache.has_small_pages:
         cache_params, small_pages = cache_params._replace(pages=Pages()), cache_params.pages
-    table_lines = ceil_div(cache.table_entries, 32) * cache_params.pages.is_paged
     params = AttendDecode(
         cache=cache_params,
         small_pages=small_pages,
@@ -82,7 +87,6 @@ def add_decode(
         lse=at["lse"],
         partials=at.get("split_outputs"),
         partial_lse=at.get("split_lse"),
-        table_lines=table_lines if table_lines <= MOST_TABLE_LINES else 0,
         per_batch_row=reciprocal(problem.queries),
         per_split=reciprocal(ctas),
         per_head=reciprocal(warp_tiles),
@@ -106,7 +110,7 @@ def add_decode(
             per_place=reciprocal(heads),
             per_batch_row=params.per_batch_row,
             heads=heads,
-            head_dim=problem.head_dim,
+            part_shift=(problem.head_dim // MERGED_CHANNELS).bit_length() - 1,
         )
         kernel = target.kernel("merge_splits", dtype=features["dtype"])
-        program.launch_threads(kernel, min(32 * places * heads, MOST_MERGING), merge)
+        program.launch_threads(kernel, min(places * heads * problem.head_dim, MOST_MERGING), merge)

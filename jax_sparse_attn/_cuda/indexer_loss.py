@@ -22,7 +22,6 @@ from .gradients.rows import RowKernels, Rows
 from .problem import describe
 from .runtime.program import Program
 from .runtime.target import Unsupported, find_target
-from .runtime.workspace import scratch
 
 _OPERANDS = ("query", "teacher_lse", "student_lse", "block_indices", "d_loss", "row_factors")
 _FACTORS = ("scale_factor", "index_scale_factor")
@@ -50,6 +49,9 @@ class _Call:
         if index_dtype != dtype:
             raise Unsupported(f"the kernels take index_query of query's {dtype}, got {index_dtype}")
         self.teacher, self.student = teacher, teacher._replace(group=1, head_dim=index_dim)
+        self._repeats = self._backward and config.deterministic_backward
+        heads = teacher.kv_heads if self._repeats else 1  # that have sums of their own
+        self.key_rows = Rows.of_keys(teacher.batch, teacher.keys, heads, index_dim)
         self._scales_log2 = scale * LOG2_E, index_scale * LOG2_E
 
     @functools.cached_property
@@ -57,10 +59,11 @@ class _Call:
         teacher, index_dim = self.teacher, self.student.head_dim
         slot_bytes = 2 * teacher.group * teacher.head_dim + 6 * index_dim
         sum_bytes = 4 * index_dim * self._backward
-        in_turn = self._backward and self._config.deterministic_backward
-        tiles = 1, 1 if in_turn else 4  # each gathered tile may add to the keys
-        costs = PairCosts(sum_bytes, slot_bytes, tiles, self.target.family.tiling.rows)
-        return make_pair_schedule(self.student, costs, in_turn, self._config.max_workspace_bytes)
+        rows = self.target.family.tiling.rows
+        costs = PairCosts(sum_bytes, slot_bytes, (1, 4), rows, key_bytes=4 * index_dim)
+        return make_pair_schedule(
+            self.student, costs, self._repeats, self._config.max_workspace_bytes
+        )
 
     def program(self, with_losses: bool, **results: jax.ShapeDtypeStruct) -> Program:
         """The kernel takes a copy of the index keys for each key-value head."""
@@ -69,6 +72,7 @@ class _Call:
         query, key = (arrays[n].astype(arrays["query"].dtype) for n in ("index_query", "index_key"))
         operands = present(arrays, *_OPERANDS, *_FACTORS)
         operands |= {"index_query": query, "index_key": jnp.repeat(key, self.student.kv_heads, 2)}
+        operands |= pairs.joined_l2_groups(self.schedule, arrays)
         program = Program(operands | self._cache.operands(), results)
         if with_losses:
             shape = (*query.shape[:3], self.teacher.top_k)
@@ -79,7 +83,8 @@ class _Call:
     def launch_chunks(self, program: Program) -> Iterator[Rows]:
         """Plan and launch each query chunk, and then yield its rows."""
         at, teacher, backward = program.places, self.teacher, self._backward
-        for rows, plan in pairs.plan_chunks(program, self.target, self.schedule, True):
+        sums = self.key_rows, ["key_sums"] * backward
+        for rows, plan in pairs.plan_chunks(program, self.target, self.schedule, True, *sums):
             params = IndexLoss(
                 query=at["query"],
                 key=at["key"],
@@ -92,7 +97,6 @@ class _Call:
                 query_sums=at["query_sums"] if backward else None,
                 key_sums=at.get("key_sums"),
                 plan=plan,
-                keys=teacher.keys,
                 kv_heads=teacher.kv_heads,
                 teacher_heads=teacher.group,
                 top_k=teacher.top_k,
@@ -117,7 +121,7 @@ def loss(arrays: Arrays, config: Config, **options: Any) -> list[jax.Array]:
 def gradients(arrays: Arrays, config: Config, **options: Any) -> Arrays:
     d_loss, is_weighted = arrays["d_loss"], "weights" in arrays
     call = _Call(arrays | {"d_loss": d_loss * arrays.get("weights", 1)}, config, **options)
-    problem, scale, query = call.student, options["index_scale"], arrays["index_query"]
+    scale, query = options["index_scale"], arrays["index_query"]
     # Keys that batch rows share have a gradient for each.
     key_shape = (len(query), *arrays["index_key"].shape[1:])
     if call.teacher.is_empty:
@@ -125,18 +129,15 @@ def gradients(arrays: Arrays, config: Config, **options: Any) -> Arrays:
         zeros = {name: jnp.zeros_like(x) for name, x in given.items()}
         return zeros | {"index_key": jnp.zeros(key_shape, query.dtype)}
 
-    heads = problem.kv_heads if config.deterministic_backward else 1  # that have sums of their own
-    key_rows = Rows.of_keys(problem.batch, problem.keys, heads, problem.head_dim)
+    key_rows, heads = call.key_rows, call.key_rows.kv_heads
     key_dtype = query.dtype if heads == 1 else jnp.dtype("float32")
     program = call.program(
         is_weighted,
         d_index_query=jax.ShapeDtypeStruct(query.shape, query.dtype),
         d_index_key=jax.ShapeDtypeStruct((*key_shape[:2], heads, key_shape[3]), key_dtype),
-        key_sums=scratch(key_rows.sum_bytes),
     )
     at, row_kernels = program.places, RowKernels(program, call.target, query.dtype.name)
     factors = scale, at.get("index_scale_factor"), at.get("row_factors")
-    program.zero(at["key_sums"], key_rows.sum_bytes)
     for rows in call.launch_chunks(program):
         row_kernels.round(rows, at["query_sums"], at["d_index_query"], *factors, call.schedule)
     key_kernels = RowKernels(program, call.target, key_dtype.name)

@@ -111,11 +111,13 @@ class Nvfp4(Format):
 
     def decode(self, data: jax.Array, block_scales: jax.Array | None) -> jax.Array:
         assert block_scales is not None
-        codes = lax.collapse(jnp.stack([data & 15, data >> 4], -1), -2)
-        codes = codes.reshape(*block_scales.shape, 16)
-        choices = [jnp.float32(size) for size in self._SIZES]
-        sizes = jnp.select([codes & 7 == code for code in range(8)], choices)
-        blocks = jnp.where(codes < 8, sizes, -sizes) * block_scales[..., None].astype(jnp.float32)
+        both = data.astype(jnp.int32)[..., None]
+        shifts = 4 * lax.broadcasted_iota(jnp.int32, (*data.shape, 2), data.ndim)
+        codes = (both >> shifts).reshape(*block_scales.shape, 16)
+        size = codes & 7  # from 2 on, an exponent and a bit of mantissa
+        bits = jnp.where(size == 0, 0, jnp.where(size == 1, 0, size << 22) + (126 << 23))
+        values = lax.bitcast_convert_type(bits | (codes & 8) << 28, jnp.float32)
+        blocks = values * block_scales[..., None].astype(jnp.float32)
         return blocks.reshape(*data.shape[:-1], 2 * data.shape[-1])
 
 

@@ -18,7 +18,7 @@ from support.lowering import attention_text
 # For each kernel with matrix products: how many its sm90 variants commit.
 PRODUCTS = {
     **{"attend_tiles": 2, "attend_strays": 2, "attend_backward": 5, "attend_tokens": 4},
-    **{"score_blocks": 2, "index_loss": 1, "token_slopes": 2, "token_queries": 2, "token_keys": 1},
+    **{"score_blocks": 2, "index_loss": 2, "token_slopes": 2, "token_queries": 2, "token_keys": 1},
     **{"score_tokens": 4, "token_teacher": 1},
 }
 WITH_TMA = ("attend_tiles", "attend_strays", "attend_backward", "score_blocks")
@@ -62,9 +62,9 @@ def test_attention_uses_its_tensor_cores(variant):
     if variant.cache == "nvfp4":  # whole lines would hold the next head too, and double the reads
         assert "BYPASS.LTC128B" not in sass or variant.kernel == "attend_strays"  # its queries
     # Short of registers, ptxas silently waits after every wgmma instead of once for each product.
-    assert len(re.findall(r"GMMA.*gsb0", sass)) == (
-        PRODUCTS[variant.kernel] if family == "sm90" else 0
-    )
+    halved = variant.dtype == FP8 and variant.kernel.startswith("attend")  # P @ V
+    products = PRODUCTS[variant.kernel] + halved if family == "sm90" else 0
+    assert len(re.findall(r"GMMA.*gsb0", sass)) == products
 
 
 @pytest.mark.parametrize(

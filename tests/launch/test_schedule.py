@@ -86,12 +86,12 @@ def test_pair_schedules_fit_and_index_with_32_bits(deterministic):
         forward, budget, _ = random_schedule(seed)
         problem, budget = forward.problem, budget + (8 << 20)
         pair_bytes = 4 * problem.group * problem.head_dim
-        schedule = make_pair_schedule(
-            problem, PairCosts(pair_bytes, 2 * pair_bytes, (8, 64)), deterministic, budget
-        )
+        costs = PairCosts(pair_bytes, 2 * pair_bytes, (8, 64), key_bytes=8 * problem.head_dim)
+        schedule = make_pair_schedule(problem, costs, deterministic, budget)
         offsets = schedule.offsets()
-        assert offsets["end"] <= budget
-        assert np.diff(list(offsets.values()))[:6].max() // 4 < 2**31
+        assert offsets["end"] + schedule.spare_rows * costs.key_bytes <= budget
+        assert schedule.spare_rows < 2**30
+        assert np.diff(list(offsets.values()))[:7].max() // 4 < 2**31
         assert 8 * schedule.chunk_slots * problem.group < 2**31
         assert schedule.chunk_slots * schedule.parts * problem.group < 2**31
         assert schedule.chunk_l2_groups == 1 or not deterministic

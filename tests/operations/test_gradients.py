@@ -5,10 +5,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jax_sparse_attn._cuda.gradients import pair_schedule, pairs
 from jax_sparse_attn._kernels.catalog import matching
 from support.backends import kernels_only
 from support.cases import INT_MAX, INT_MIN, LAYOUTS, make_case, random_on_device
 from support.gradient_oracle import assert_right_gradients, check_gradients, make_cotangents
+from support.loss_oracle import check_loss
 from support.oracle import assert_bit_equal
 from support.poison import poisoned_results
 
@@ -100,6 +102,23 @@ def test_small_and_dirty_workspaces(kernels, budget, deterministic):
         check_gradients(
             kernels, case, max_workspace_bytes=budget, deterministic_backward=deterministic
         )
+
+
+@pytest.mark.parametrize("full_rows", [0, 100, 10**6], ids=["apart", "some joined", "all joined"])
+def test_l2_groups_that_are_joined_on_the_device(kernels, monkeypatch, full_rows):
+    """Up to five, which do not divide the groups evenly."""
+    monkeypatch.setattr(pair_schedule, "L2_GROUP_BYTES", 1 << 17)
+    monkeypatch.setattr(pair_schedule, "KEYS_PER_ENTRY", 100)
+    monkeypatch.setattr(pairs, "FULL_BUCKET_ROWS", full_rows)
+    case = make_case(batch=2, queries=181, keys=2000, is_causal=True)
+    with poisoned_results():
+        check_gradients(kernels, case)
+        check_loss(kernels, case)
+
+
+def test_deterministic_gradients_with_float32_partial_results(kernels):
+    case = make_case(queries=200, is_causal=True)
+    check_gradients(kernels, case, deterministic_backward=True, partial_dtype="float32")
 
 
 def test_gradients_beside_a_large_row(kernels):

@@ -10,6 +10,7 @@ import pytest
 
 import jax_sparse_attn as jsa
 from jax_sparse_attn._cuda import block_sparse
+from jax_sparse_attn._kernels.variant import SM90
 from support import oracle
 from support.cases import LAYOUTS, make_case
 from support.comparisons import assert_alike
@@ -39,7 +40,12 @@ def with_scale(narrow, exact, scale):
 
 
 def check(backend, case, formats=("fp8", "fp8"), scales=(0.7, 1.3), page_size=None, **config):
-    query, exact = with_scale(*stored(integers(case.query), formats[0]), scales[0])
+    """All weights are powers of two, which e4m3 holds, so the bounds are those of 16 bits."""
+    few = np.random.default_rng(0).random(case.query.shape) < 0.05
+    query, exact = with_scale(*stored(integers(case.query) * few, formats[0]), scales[0])
+    factors = [x for x, format in zip(scales, formats, strict=True) if format == "fp8" and x]
+    scale = case.options.get("scale", 1) * np.log(2) / abs(np.prod(factors))
+    case = case.replace(options=case.options | {"scale": scale})
     key, value, extra = integers(case.key).astype(case.key.dtype), case.value, {}
     if formats[1] == "fp8":
         key, exact_key = with_scale(*stored(integers(key), "fp8"), scales[1])
@@ -70,12 +76,13 @@ def test_all_in_fp8(backend, name, page_size, block_size):
     "sizes",
     [
         LAYOUTS["packed causal"] | {"group": 1},
-        LAYOUTS["padded"] | {"group": 7, "sinks": np.arange(14.0) - 3, "scale": -0.2},
+        LAYOUTS["padded"] | {"group": 7, "sinks": np.arange(14.0) - 3, "scale": -2},
         {"queries": 400, "keys": 2500, "top_k": 9, "group": 16, "kv_heads": 1},
         {"dense": True, "is_causal": True, "local_window_size": (200, 0)},
-        {"scale": 0.0},
+        {"scale": 0},
+        {"scale": 30, "top_k": 7},
     ],
-    ids=["packed", "sinks", "many steps and strays", "window", "no scale"],
+    ids=["packed", "sinks", "many steps and strays", "window", "no scale", "blocks far apart"],
 )
 def test_fp8_prefill(backend, sizes):
     check(backend, make_case(head_dim=128, **sizes), ("e4m3", "e4m3"))
@@ -103,13 +110,41 @@ def test_other_formats_are_widened(backend, name, formats, dtype):
 
 
 def test_any_fp8_values(backend):
-    """Hopper keeps about 13 bits of a logit's sum."""
+    """Hopper keeps about 13 bits of a logit's sum, and rounds weights to e4m3."""
     case = phase("chunk")
     arrays, exact = zip(*(quantized(x, "fp8") for x in case.arrays[:3]), strict=True)
     output, lse = backend.attend(*arrays, case.indices, **case.api_options())
     want, want_lse = oracle.attention(case.replace(query=exact[0], key=exact[1], value=exact[2]))
     np.testing.assert_allclose(lse, want_lse, atol=1e-3, rtol=2**-10)
-    assert np.linalg.norm(np.float64(output) - want) < 2**-8 * np.linalg.norm(want)
+    error, rounds_weights = np.float64(output) - want, backend.family == SM90
+    assert np.linalg.norm(error) < (0.03 if rounds_weights else 2**-8) * np.linalg.norm(want)
+    assert (np.linalg.norm(error, axis=-1) <= 0.1 * np.linalg.norm(want, axis=-1)).all()
+
+
+@pytest.mark.parametrize("scale", [1e4, 1e30])
+def test_huge_logits(backend, scale):
+    """The best keys share the weight equally."""
+    case = phase("chunk", scale=scale)
+    case = case.replace(
+        **{name: integers(getattr(case, name)) for name in ("query", "key", "value")}
+    )
+    arrays = (jnp.asarray(x, FP8) for x in case.arrays[:3])
+    output, lse = backend.attend(*arrays, case.indices, **case.options)
+    want, want_lse = oracle.attention(case)
+    oracle.assert_lse(lse, want_lse)
+    assert np.isfinite(np.float32(output)).all()
+    alone = (want == want.round()).all(-1) & (abs(want).max(-1) > 1)
+    np.testing.assert_allclose(np.float32(output)[alone], want[alone], atol=0.03)
+
+
+def test_many_small_weights_beside_one_large_one(backend):
+    """Scaled for the whole row, e4m3 would lose 2,048 weights of 2**-19 under a sink's."""
+    query, key = np.zeros((2, 1, 2176, 1, 128), "f4")
+    query[..., 0], key[0, 0, 0, 0], value = 1, 1, np.ones_like(key) * 448
+    value[0, :128] = 0
+    arrays = (jnp.asarray(x, FP8) for x in (query[:, :40], key, value))
+    output, _ = backend.attend(*arrays, None, scale=19 * np.log(2))
+    np.testing.assert_allclose(np.float32(output), 448 * 2048 / (2**19 + 2175), rtol=2**-8)
 
 
 def test_a_traced_scale_and_an_unbatched_call(backend):
@@ -119,7 +154,7 @@ def test_a_traced_scale_and_an_unbatched_call(backend):
     def attend(scale):
         return backend.attend(*arrays, case.indices[0], scale=scale, is_causal=True)
 
-    assert_alike(jax.jit(attend)(-0.1), attend(-0.1))
+    assert_alike(jax.jit(attend)(-np.log(2)), attend(-np.log(2)))
 
 
 def test_batch_invariance(kernels):

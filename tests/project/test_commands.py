@@ -190,7 +190,7 @@ def test_the_manual_runs(tmp_path, page):
         ("decode", ["tiny", "tiny-prefill"]),
         ("token_sparse", ["tiny", "tiny-paged"]),
         ("token_indexer", ["tiny", "tiny-decode", "tiny-hostile", "tiny-loss", "tiny-layer"]),
-        *((script, ["tiny"]) for script in ("sweep", "steps", "dense")),
+        *((script, ["tiny"]) for script in ("sweep", "steps", "dense", "long_keys")),
     ],
 )
 def test_every_benchmark_checks_and_times(tmp_path, monkeypatch, script, cases):

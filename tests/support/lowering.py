@@ -99,7 +99,8 @@ def call_that_uses(variant, implementation="cuda"):
     """A function that needs a variant, and the shapes of its operands."""
     kernel, size = variant.kernel, {"block_size": variant.block_size or 64}
     config = {"portable": variant.family == PORTABLE}
-    config["deterministic_backward"] = kernel in ("attend_backward", "order_pairs", "add_entries")
+    repeatable = ("attend_backward", "order_pairs", "add_spares", "add_entries")
+    config["deterministic_backward"] = kernel in repeatable
 
     def served(function, **options):
         return on_gpu(function, f"sm_{capability(variant.arch)}", implementation, config, **options)

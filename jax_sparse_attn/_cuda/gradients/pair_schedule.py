@@ -22,7 +22,7 @@ L2_GROUP_BYTES = 24 << 20  # an L2 group's queries, output gradients and sums st
 ORDERED_SLOTS = 1 << 14  # bounds the quadratic work of ordering an L2 group's pairs
 MAX_CHUNK_THREADS = 1 << 24  # keeps every index into a query chunk's tables within int32
 ENOUGH_WORK_ITEMS = 1024  # several for each SM
-KEYS_PER_ENTRY = 4096  # with more keys than this times top_k, L2 groups grow with them
+KEYS_PER_ENTRY = 4096  # with more keys than this times top_k, L2 groups may be joined
 
 
 class PairCosts(NamedTuple):
@@ -34,6 +34,7 @@ class PairCosts(NamedTuple):
     work_item_gathered_tiles: tuple[int, int]
     gathered_tile_rows: int = 64
     rounds_pairs: bool = False  # whether those are bfloat16, not float32
+    key_bytes: int = 0  # of one key's float32 sums
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,6 +81,26 @@ class PairSchedule:
             self.l2_group_buckets + self.l2_group_slots * self.problem.top_k // self.work_item_pairs
         )
 
+    @property
+    def spares(self) -> int:
+        """Blocks of keys' sums, which count as workspace."""
+        entries = self.chunk_slots * self.problem.top_k
+        return (entries - 1) // self.work_item_pairs if self.deterministic else 0
+
+    @property
+    def spare_rows(self) -> int:
+        return self.spares * self.problem.block_size
+
+    @property
+    def size(self) -> int:
+        return self.offsets()["end"] + self.spare_rows * self.costs.key_bytes
+
+    @property
+    def most_joined(self) -> int:
+        """L2 groups that may act as one, where their lists would fill buckets poorly."""
+        growth = round(self.problem.keys / (KEYS_PER_ENTRY * self.problem.top_k))
+        return max(1, min(growth, self.chunk_l2_groups))
+
     def offsets(self) -> dict[str, int]:
         """Where each table starts in the workspace. Those before "work_items" start as zero."""
         entries, l2_groups = self.chunk_slots * self.problem.top_k, self.chunk_l2_groups
@@ -87,6 +108,7 @@ class PairSchedule:
         return lay_out(
             l2_groups=4 * l2_groups * L2_GROUP_WORDS,
             buckets=4 * l2_groups * self.l2_group_buckets * BUCKET_WORDS,
+            spare_buckets=4 * self.spares,
             work_items=4 * l2_groups * self.l2_group_work_items * WORK_ITEM_WORDS,
             places=8 * entries,
             pairs=4 * entries * PAIR_WORDS,
@@ -94,14 +116,6 @@ class PairSchedule:
             statistics=self.chunk_slots * self.problem.group * STATISTICS_BYTES,
             query_sums=sums * self.costs.sum_bytes,
         )
-
-
-def _l2_group_slots(problem: Problem, costs: PairCosts, deterministic: bool) -> int:
-    """Every L2 group flushes all the keys again; long ones add to sums that L2 does not hold."""
-    if deterministic:
-        return ORDERED_SLOTS
-    growth = max(1, problem.keys / (KEYS_PER_ENTRY * problem.top_k))
-    return int(L2_GROUP_BYTES * growth) // costs.slot_bytes
 
 
 def make_pair_schedule(
@@ -112,13 +126,13 @@ def make_pair_schedule(
     most = MAX_CHUNK_THREADS // max(problem.top_k, problem.group // 4)
 
     def schedule(chunk_slots: int) -> PairSchedule:
-        longest = _l2_group_slots(problem, costs, deterministic)
+        longest = ORDERED_SLOTS if deterministic else L2_GROUP_BYTES // costs.slot_bytes
         l2_groups = 1 if deterministic else ceil_div(chunk_slots, longest)
         size = min(longest, ceil_div(chunk_slots, l2_groups))
         return PairSchedule(problem, costs, deterministic, size, l2_groups)
 
     chunk_slots = even_share(slots, most)
-    while (size := schedule(chunk_slots).offsets()["end"]) > budget:
+    while (size := schedule(chunk_slots).size) > budget:
         if chunk_slots == 1:
             raise too_little_workspace(size, budget)
         fewer = max(1, min(chunk_slots - 1, math.floor(chunk_slots * budget / size)))

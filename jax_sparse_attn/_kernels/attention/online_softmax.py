@@ -99,13 +99,6 @@ def settle_biases(
     return biases
 
 
-def biases_from_lse(
-    scores: cute.Tensor, scale_log2: Float32, biases: list[Float32]
-) -> list[Float32]:
-    """`settle_biases`, for weights that are computed again from their rows' negated lse."""
-    return settle_biases(scores, scale_log2, biases, softmax.below_lse, biases)
-
-
 def _any_outgrows(candidates: Sequence[Float32], row_max: cute.Tensor) -> Boolean:
     moves = [softmax.outgrows(candidates[half], row_max[half]) for half in HALVES]
     return cute.arch.vote_any_sync(moves[0] | moves[1])
@@ -133,13 +126,23 @@ def needs_care(rows: Any, bounds: Sequence[Float32], wanted: Sequence[Any]) -> B
     return doubts[0] | doubts[1]
 
 
-def _shift_large_rows(
-    rows: Any, scores: cute.Tensor, scale_log2: Float32, large: Sequence[Boolean]
+def _shift_rows(
+    row_max: Any, scores: cute.Tensor, scale_log2: Float32, large: Sequence[Boolean]
 ) -> None:
     def logit(score: Float32, half: int) -> Float32:
-        return softmax.below_row_max(score, scale_log2, -rows.row_max[half]) - softmax.LARGE_BIAS
+        return softmax.below_row_max(score, scale_log2, -row_max[half]) - softmax.LARGE_BIAS
 
     _rewrite_rows(scores, scale_log2, large, logit)
+
+
+@cute.jit
+def shift_large_rows(
+    row_max: Any, scores: cute.Tensor, scale_log2: Float32, wanted: Sequence[Any]
+) -> None:
+    """So that `softmax.bias_for` their max serves them too."""
+    large = [wanted[half] & softmax.is_large(row_max[half]) for half in HALVES]
+    if cute.arch.vote_any_sync(large[0] | large[1]):
+        _shift_rows(row_max, scores, scale_log2, large)
 
 
 @cute.jit
@@ -155,9 +158,7 @@ def follow_row_maxes(
         )
         for half in range_constexpr(2):
             rows.bias[half] = softmax.bias_for(rows.row_max[half])
-        large = [wanted[half] & softmax.is_large(rows.row_max[half]) for half in HALVES]
-        if cute.arch.vote_any_sync(large[0] | large[1]):
-            _shift_large_rows(rows, scores, scale_log2, large)
+        shift_large_rows(rows.row_max, scores, scale_log2, wanted)
 
 
 def weigh(rows: Any, scores: cute.Tensor, wanted: Sequence[Any], scale_log2: Float32) -> None:
@@ -175,16 +176,14 @@ def weigh_scores(rows: Any, scores: cute.Tensor, scale_log2: Float32) -> None:
 
 
 @cute.jit
-def prepare_step(
-    rows: Any,
+def mask_step(
     scores: cute.Tensor,
     wanted: Sequence[Boolean],
     limits: Sequence[Int32],
     holes: Int32,
-    scale_log2: Float32,
     find_hidden: Constexpr,
 ) -> None:
-    """Ready a block's scores for `weigh`. A row that wants it sees what `hide_columns` leaves.
+    """A row that wants the block sees what `hide_columns` leaves.
 
     Negative `holes` say that a window may start in it. Then `find_hidden()` says where.
     """
@@ -194,6 +193,20 @@ def prepare_step(
         if const_expr(find_hidden is not None):
             if holes < 0:
                 hide_first_columns(scores, find_hidden(), -ptx.INF)
+
+
+@cute.jit
+def prepare_step(
+    rows: Any,
+    scores: cute.Tensor,
+    wanted: Sequence[Boolean],
+    limits: Sequence[Int32],
+    holes: Int32,
+    scale_log2: Float32,
+    find_hidden: Constexpr,
+) -> None:
+    """Ready a block's scores for `weigh`."""
+    mask_step(scores, wanted, limits, holes, find_hidden)
     bounds = [softmax.upper_bound(row_values(scores, half)) * scale_log2 for half in HALVES]
     if cute.arch.vote_any_sync(needs_care(rows, bounds, wanted)):
         follow_row_maxes(rows, scores, wanted, scale_log2)
@@ -229,8 +242,11 @@ def block_biases(scores: cute.Tensor, scale_log2: Float32) -> tuple[list[Float32
     return row_maxes, settle_biases(scores, scale_log2, biases, softmax.below_row_max, own)
 
 
-def softmax_block(scores: cute.Tensor, scale_log2: Float32) -> list[tuple[Float32, Float32]]:
-    """Turn the scores of a lone block into weights, and return each row's `normalizer`."""
+def softmax_block(
+    scores: cute.Tensor, scale_log2: Float32, top: float = 0.0
+) -> list[tuple[Float32, Float32]]:
+    """Turn a lone block's scores into weights up to 2 ** top, and return each `normalizer`."""
     row_maxes, biases = block_biases(scores, scale_log2)
-    row_sums = exponentiate(scores, scale_log2, biases)
-    return [normalizer(row_maxes[half], row_sums[half]) for half in HALVES]
+    row_sums = exponentiate(scores, scale_log2, [x + top for x in biases] if top else biases)
+    results = [normalizer(row_maxes[half], row_sums[half] * 2**-top) for half in HALVES]
+    return [(factor * 2**-top, lse) for factor, lse in results]

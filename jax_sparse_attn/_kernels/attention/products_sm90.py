@@ -1,28 +1,58 @@
-"""The two matrix products of attention, for one warpgroup and its 64 rows."""
+"""Attention's two products and the weights between them, for one warpgroup and its 64 rows."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
-from cutlass import Int32, cute
+from cutlass import Boolean, Float32, Int32, cute
 
 from ..cache.tiles import SwizzledTiles
 from ..hardware import fragments, wgmma
+from . import online_softmax
+from .online_softmax import Rows
 
 # 65,536 registers: three warpgroups that compute, and one that loads.
 CONSUMER_REGISTERS, PRODUCER_REGISTERS = 160, 32
 
 
 class Products(SwizzledTiles):
-    def scores(self, query: Int32 | Sequence[Int32], key: Int32) -> cute.Tensor:
+    def start_scores(self, query: Int32 | Sequence[Int32], key: Int32) -> cute.Tensor:
         """Q @ K.T, for queries at a shared-memory address or in registers."""
         result = fragments.accumulator(self.block_size)
         a = query if isinstance(query, Sequence) else self.tile(query, self.rows)
         wgmma.start(result, a, self.tile(key, self.block_size))
-        wgmma.wait()
         return result
 
-    def weigh_values(
-        self, acc_o: cute.Tensor, weights: Sequence[Int32], value: Int32, accumulate: bool
-    ) -> None:
-        """`acc_o` (+)= P @ V."""
-        wgmma.start(acc_o, weights, self.transposed_values(value), accumulate)
+    def begin_steps(self) -> Rows:
+        return online_softmax.empty_rows(self.head_dim)
+
+    def end_steps(self, rows: Rows) -> None:
+        """Call before the rows are merged or finished."""
+
+    def weigh_step(
+        self,
+        rows: Rows,
+        scores: cute.Tensor,
+        wanted: Sequence[Boolean],
+        mask: tuple[Sequence[Int32], Int32, Callable[[], list[Int32]]],
+        scale_log2: Float32,
+    ) -> Any:
+        """A step of the online softmax, for `add_values`. `mask` is for `mask_step`."""
+        online_softmax.softmax_step(rows, scores, wanted, mask[0], mask[1], scale_log2, mask[2])
+        return fragments.round_weights(scores, self.values.dtype)
+
+    def add_values(self, acc_o: cute.Tensor, weights: Any, value: Int32) -> None:
+        """`acc_o` += P @ V."""
+        wgmma.start(acc_o, weights, self.transposed_values(value), accumulate=True)
+        wgmma.wait()
+
+    def weigh_block(
+        self, scores: cute.Tensor, scale_log2: Float32
+    ) -> tuple[list[Int32], list[tuple[Float32, Float32]]]:
+        """A lone block's weights, for `weigh_values`, and each row's `normalizer`."""
+        results = online_softmax.softmax_block(scores, scale_log2)
+        return fragments.round_weights(scores, self.values.dtype), results
+
+    def weigh_values(self, acc_o: cute.Tensor, weights: Sequence[Int32], value: Int32) -> None:
+        """`acc_o` = P @ V."""
+        wgmma.start(acc_o, weights, self.transposed_values(value))
         wgmma.wait()

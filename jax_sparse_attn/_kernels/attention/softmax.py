@@ -89,11 +89,6 @@ def below_row_max(score: Float32, scale_log2: Float32, bias: Float32) -> Float32
     return ptx.rounded_product(score, scale_log2) + bias
 
 
-def below_lse(score: Float32, scale_log2: Float32, bias: Float32) -> Float32:
-    """A weight's exponent, given the negated lse."""
-    return capped(score * scale_log2 + bias, bias)
-
-
 def capped(exponent: Float32, bias: Float32) -> Float32:
     """No weight is above 1, and one that the lse cannot tell from 1 is 1."""
     return ptx.select(exponent > -LSE_ERROR * cute.math.abs(bias), 0.0, exponent)

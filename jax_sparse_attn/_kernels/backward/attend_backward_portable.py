@@ -89,7 +89,7 @@ class Kernel(ptx.Static):
             self.add_d_query(p, base, warp, targets)
         cute.arch.cp_async_wait_group(0)
         sums = [(p.key_sums, d_key), (p.value_sums, d_value)]
-        accumulate.flush_keys(p.plan, work_item, 16 * warp, sums, self.warps, self.how)
+        accumulate.flush_keys(work_item, 16 * warp, sums, self.how)
 
     @cute.jit
     def gather(self, p: AttendBackward, base: Int32, warp: Int32, row: Row) -> None:

@@ -313,8 +313,8 @@ class Kernel(SwizzledTiles):
         """One warpgroup takes dV, and the other dK."""
         columns = shared.tensor_memory + ptx.select(half == 0, Int32(D_VALUE), D_KEY)
         [sums] = tmem.load([tmem.warp_tile_address(columns, key)], self.head_dim)
-        array, flushes = ptx.select(half == 0, p.value_sums, p.key_sums), 2 * self.score_warps
-        accumulate.flush_keys(p.plan, work_item, key, [(array, sums)], flushes, "vectors")
+        array = ptx.select(half == 0, p.value_sums, p.key_sums)
+        accumulate.flush_keys(work_item, key, [(array, sums)], "vectors")
 
     @cute.jit
     def add_d_queries(self, p: AttendBackward, shared: Shared, quarter: Int32) -> None:

@@ -30,7 +30,7 @@ from ..gradients.work_items import WORK_ITEM_BYTES, Row, WorkItem
 from ..hardware import cta, fragments, gather, ptx, wgmma
 from ..hardware.cta import WARPGROUP
 from ..hardware.pipeline import Pipeline, arrive_after_copies, copy_arrivals, make_pipeline
-from ..hardware.swizzle import chunk_offset, store_warp_tile, swizzled_tile, transposed
+from ..hardware.swizzle import store_warp_tile, swizzled_tile, transposed
 from ..variant import Variant
 from . import score_gradients
 from .params import AttendBackward
@@ -123,7 +123,7 @@ class Kernel(SwizzledTiles):
                 turn += 1
             work_item = work_items.read_work_item(self.work_item(shared, number))
             sums = [(p.key_sums, d_key), (p.value_sums, d_value)]
-            accumulate.flush_keys(p.plan, work_item, 16 * warp, sums, 4 * self.consumers, "vectors")
+            accumulate.flush_keys(work_item, 16 * warp, sums, "vectors")
             number += 1
             gathered_tiles = self.await_work_item(p, shared, number)
 
@@ -184,13 +184,13 @@ class Kernel(SwizzledTiles):
     def producer(self, p: AttendBackward, shared: Shared, first_row: Int32) -> None:
         number, turn, l2_group, gathered_tiles = Int32(0), Int32(0), Int32(0), Int32(1)
         while gathered_tiles > 0:
-            leader = cute.arch.thread_idx()[0] == 128 * self.consumers
+            leader = ptx.fresh("tid.x") == 128 * self.consumers
             if leader:
                 l2_group = work_items.claim(p.plan, l2_group, self.work_item(shared, number))
             cute.arch.barrier(barrier_id=1, number_of_threads=32 * WARPGROUP)  # frees the keys
             work_item = work_items.read_work_item(self.work_item(shared, number))
             gathered_tiles = _gathered_tiles(p, work_item)
-            row = first_row + (cute.arch.lane_idx() & 15)
+            row = first_row + (ptx.fresh("laneid") & 15)
             pair = work_items.read_pair(p.plan, work_item, row)
             if first_row == 0:
                 self.load_block(p, shared, work_item)
@@ -204,7 +204,8 @@ class Kernel(SwizzledTiles):
                         work_items.move_to_row(p.plan, pair, row),
                     )
                     row += ROWS
-                    pair = work_items.read_pair(p.plan, work_item, row)
+                    again = work_items.read_work_item(self.work_item(shared, number))  # or spill
+                    pair = work_items.read_pair(p.plan, again, row)
                 if ahead >= ROW_STAGES - 1:
                     self.add_d_query(p, shared, turn + ahead - (ROW_STAGES - 1), first_row)
             turn += gathered_tiles
@@ -227,14 +228,10 @@ class Kernel(SwizzledTiles):
     def gather(
         self, p: AttendBackward, shared: Shared, turn: Int32, first_row: Int32, row: Row
     ) -> None:
-        def place(row: Int32, chunk: Int32) -> Int32:
-            return self.gathered_tile_rows(shared, turn) + chunk_offset(
-                ROWS, first_row + row, chunk
-            )
-
         shared.row_pipeline.wait_empty(turn)
-        arrays = [p.query, p.d_output]
-        gather.gather_rows(arrays, row.query, 16, self.head_dim, place, self.query_bytes)
+        for i, array in enumerate((p.query, p.d_output)):
+            tile = self.gathered_tile_rows(shared, turn) + i * self.query_bytes + 128 * first_row
+            gather.gather_swizzled(array, row.query, self.head_dim, tile, ROWS)
         Columns(self.gathered_tile_columns(shared, turn), ROWS).write(p, first_row, row)
         arrive_after_copies(shared.row_pipeline.full(turn))
         shared.row_pipeline.publish(turn)

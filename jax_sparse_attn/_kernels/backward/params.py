@@ -22,4 +22,3 @@ class AttendBackward(NamedTuple):
     scale_log2: Float
     scale_factor: Address
     boosts: Address  # float32 [B]: powers of two for the gradients of scores; only in float16
-    batch_key_slots: Int  # K * S

@@ -41,9 +41,12 @@ class Columns(NamedTuple):
 
     def each(self, field: int, kind: type = Float32) -> Iterator[Any]:
         """For each of this thread's elements of an accumulator, its column's number."""
+        own = self.address + 8 * (cute.arch.lane_idx() & 3)
+        if self.size > 32:  # an opaque sum, or each load works out its own. With few, it spills.
+            offset = 8 * (ptx.fresh("laneid") & 3)
+            [own] = ptx.asm("add.s32 $0, $1, $2;", self.address, offset, outputs=[Int32], pure=True)
         for first in range(0, self.size, 8):
-            column = first + 2 * (cute.arch.lane_idx() & 3)
-            yield from 2 * ptx.load_shared(self._at(field, column), 2, kind)
+            yield from 2 * ptx.load_shared(own + 4 * (field * self.size + first), 2, kind)
 
     def least_limit(self) -> Int32:
         """Of one lane's share of the columns."""
@@ -109,8 +112,7 @@ def load_boost(p: AttendBackward, work_item: WorkItem, dtype: Any) -> Float32 | 
     """It keeps small gradients of scores from vanishing in float16. The deltas include it."""
     if dtype is not Float16:
         return 1.0
-    batch = ptx.divide(work_item.first_key_slot, p.batch_key_slots)[0]
-    return ptx.times_factor(Float32(1), p.boosts + 4 * Int64(batch))
+    return ptx.times_factor(Float32(1), p.boosts + 4 * Int64(work_item.batch))
 
 
 def _times_shares(weights: list[Int32], address: Int32, dtype: Any) -> list[Int32]:

@@ -5,7 +5,6 @@ in its tile's first panel and signals `fetched`; the *dequantizers* then share i
 them in place and complete the stage. So they never wait for memory while the loader is ahead.
 """
 
-import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -161,11 +160,8 @@ def dequantize(
     warps: int,
 ) -> None:
     """The share of one of `warps` dequantizers."""
-    rows = 8 * warp, tiles.block_size, 8 * warps
     pipeline.wait_fetched(turn)
     for name, tile in targets.items():
-        tiles.dequantize_rows(
-            key_scale, name, rows, functools.partial(chunk_offset, tiles.block_size), tile
-        )
+        tiles.prepare_tile(key_scale, name, tile, warp, warps)
     ptx.fence_async_proxy()
     pipeline.publish(turn)

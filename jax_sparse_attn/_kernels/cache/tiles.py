@@ -1,8 +1,11 @@
 """A variant's tiles of queries, keys and values, swizzled for wgmma and tcgen05."""
 
+from functools import partial
+from typing import Any
+
 from cutlass import Int32, cute
 
-from ..hardware.swizzle import swizzled_tile, transposed
+from ..hardware.swizzle import chunk_offset, swizzled_tile, transposed
 from ..variant import Variant
 from .reader import CacheReader
 
@@ -23,6 +26,11 @@ class SwizzledTiles(CacheReader):
 
     def tile(self, address: Int32, rows: int) -> cute.Tensor:
         return swizzled_tile(self.operand, address, rows, self.head_dim)
+
+    def prepare_tile(self, key_scale: Any, name: str, tile: Int32, warp: Any, warps: int) -> None:
+        """The share of one of `warps` warps in readying a fetched block for its product."""
+        rows, place = (8 * warp, self.block_size, 8 * warps), partial(chunk_offset, self.block_size)
+        self.dequantize_rows(key_scale, name, rows, place, tile)
 
     def transposed_values(self, address: Int32) -> cute.Tensor:
         return transposed(swizzled_tile(self.values.dtype, address, *self.block_shape))

@@ -73,8 +73,6 @@ class Kernel(DecodeOperands):
 
     @cute.jit
     def run(self, p: AttendDecode) -> None:
-        line = ptx.thread_in_grid()
-        ptx.prefetch_if(line < p.table_lines, ptx.address_of(p.cache.pages.table, 32 * line))
         shared, work_item = cta.allocate_bytes(self.shared_bytes, 128), _this_work_item(p)
         if work_item.token >= 0:
             own = p._replace(cache=self.at_head(p.cache, work_item.kv_head))

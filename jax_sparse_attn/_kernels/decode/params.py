@@ -8,7 +8,7 @@ from ..params import Address, Float, Int, Long, Table
 from ..splits.params import Splits
 
 WARPS = 4
-MERGED = 32  # splits at a time
+MERGED, MERGED_CHANNELS = 32, 32  # the splits that a warp takes at a time, and its channels
 PARTIAL_BYTES = 512  # of a row, whatever H
 
 
@@ -27,7 +27,6 @@ class AttendDecode(NamedTuple):
     lse: Address
     partials: Address  # float32; [N, splits, 128] for each token that has several
     partial_lse: Address  # [N, splits]
-    table_lines: Int  # of the page table, which the first threads bring to L2 while lists are read
     per_batch_row: Long  # reciprocals: of T, and of the CTAs for a split and for a key-value head
     per_split: Long
     per_head: Long
@@ -40,7 +39,7 @@ class AttendDecode(NamedTuple):
 
 
 class MergeSplits(NamedTuple):
-    """A warp merges one row's splits at a time."""
+    """A warp merges some channels of one row's splits at a time."""
 
     splits: Splits
     partials: Address
@@ -52,4 +51,4 @@ class MergeSplits(NamedTuple):
     per_place: Long  # reciprocals of N and of T
     per_batch_row: Long
     heads: Int
-    head_dim: Int
+    part_shift: Int  # log2 of the warps for a row

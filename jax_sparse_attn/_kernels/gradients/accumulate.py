@@ -3,18 +3,18 @@
 from collections.abc import Sequence
 from typing import Any
 
-from cutlass import BFloat16, Boolean, Constexpr, Int32, Int64, const_expr, cute, range_constexpr
+from cutlass import BFloat16, Constexpr, Int32, Int64, const_expr, cute, range_constexpr
 
 from ..hardware import ptx
 from ..hardware.fragments import HALVES, first_vector, row_values
-from .params import BUCKET_WORDS, Bucket, Plan
+from .params import Plan
 from .work_items import WorkItem
 
 
 def key_rows(work_item: WorkItem, first_key: Int32) -> list[Int32]:
-    """For `add_rows`: the key slots of the warp tile at the block's `first_key`."""
+    """For `add_rows`: the sums of the warp tile at the block's `first_key`."""
     keys = [first_key + (ptx.fresh("laneid") >> 2) + 8 * half for half in HALVES]
-    return [ptx.select(key < work_item.keys, work_item.first_key_slot + key, -1) for key in keys]
+    return [ptx.select(key < work_item.keys, work_item.first_sum + key, -1) for key in keys]
 
 
 @cute.jit
@@ -64,42 +64,10 @@ def add_query_rows(
         add_rows(array, sums, rows, head_dim, first_channel, "store")
 
 
-def _flushes(plan: Plan, work_item: WorkItem) -> Int64:
-    return ptx.address_of(plan.buckets, work_item.bucket * BUCKET_WORDS + Bucket.FLUSHES)
-
-
-@cute.jit
-def await_turn(plan: Plan, work_item: WorkItem, warps: Constexpr) -> None:
-    """For repeatable results a bucket's work items add to its keys in turn, each with `warps`.
-
-    A work item waits only for those claimed before it, which are running, so this cannot deadlock.
-    """
-    waiting, flushes = Boolean(plan.deterministic != 0), _flushes(plan, work_item)
-    while waiting:
-        done = ptx.asm("ld.acquire.gpu.global.b32 $0, [$1];", flushes, outputs=[Int32])[0]
-        waiting = cute.arch.vote_any_sync(done < work_item.turn * warps)
-
-
-@cute.jit
-def end_turn(plan: Plan, work_item: WorkItem) -> None:
-    if plan.deterministic != 0:
-        cute.arch.fence_acq_rel_gpu()
-        cute.arch.sync_warp()
-        if cute.arch.lane_idx() == 0:
-            ptx.asm("red.release.gpu.global.add.s32 [$0], 1;", _flushes(plan, work_item))
-
-
 def flush_keys(
-    plan: Plan,
-    work_item: WorkItem,
-    first_key: Int32,
-    sums: Sequence[tuple[Int64, cute.Tensor]],
-    warps: int,
-    how: str,
+    work_item: WorkItem, first_key: Int32, sums: Sequence[tuple[Int64, cute.Tensor]], how: str
 ) -> None:
-    """Each of `warps` warps adds its 16 keys, from the block's `first_key`, to each array."""
-    await_turn(plan, work_item, warps)
+    """A warp adds its 16 keys, from the block's `first_key`, to each array."""
     rows = key_rows(work_item, first_key)
     for array, own in sums:
         add_rows(array, own, rows, 2 * cute.size(own), 0, how)
-    end_turn(plan, work_item)

@@ -12,7 +12,7 @@ from ..attention.lists import is_repeat, listed_block, read_window
 from ..hardware import ptx
 from ..hardware.cta import PerThread
 from .params import BUCKET_WORDS, Bucket, CountPairs
-from .slots import locate_slot
+from .slots import first_joined, locate_slot
 
 
 class Kernel(PerThread):
@@ -31,8 +31,10 @@ class Kernel(PerThread):
                 offset = block << p.block_shift
                 first_key = p.key_start[where.token] + offset
                 name = 1 + where.head_row * p.keys + ptx.divide(first_key, p.keys)[1]
-                first = ptx.divide(slot, p.l2_group_slots)[0] * p.l2_group_buckets
-                bucket = find_bucket(p.buckets, BUCKET_WORDS, first, p.l2_group_buckets, name)
+                l2_group, joined = first_joined(p, ptx.divide(slot, p.l2_group_slots)[0])
+                size = cutlass.min(joined, p.l2_groups - l2_group) * p.l2_group_buckets
+                first = l2_group * p.l2_group_buckets
+                bucket = find_bucket(p.buckets, BUCKET_WORDS, first, size, name)
                 if bucket >= 0:
                     keys = cutlass.min(window.visible - offset, Int32(1) << p.block_shift)
                     rank = self.join(p, bucket * BUCKET_WORDS, first_key, keys)

@@ -3,6 +3,9 @@
 A *slot* is one token under one key-value head, numbered in the order [B, K, T]; a *key slot* is the
 same for keys. A query chunk takes a range of slots, and its tables count slots and entries from
 there. Float32 sums are rows in the order of slots, laid out as in hardware/fragments.py.
+
+For repeatable results no two work items add to the same keys. All but a bucket's first have a
+*spare* block of sums, which follow the real ones.
 """
 
 from typing import NamedTuple
@@ -11,6 +14,7 @@ from ..attention.params import Lists
 from ..params import Address, Float, Int, Table
 
 BUCKET_WORDS, L2_GROUP_WORDS, PAIR_WORDS, WORK_ITEM_WORDS = 8, 4, 4, 8
+ORDER_THREADS = 8  # for each pair
 STATISTICS_BYTES = 12  # for each row: the bias, the delta and the share, in float32
 
 
@@ -22,7 +26,6 @@ class Bucket:
     KEYS = 2  # the most of the block that any of its tokens sees
     FIRST_KEY = 3  # in the keys flattened to [rows, K, H]
     FIRST_PAIR = 4
-    FLUSHES = 5  # warps that have added their key gradients, when that happens in order
 
 
 class L2Group:
@@ -65,6 +68,8 @@ class CountPairs(NamedTuple):
     block_shift: Int
     l2_group_slots: Int
     l2_group_buckets: Int
+    l2_groups: Int
+    joined: Address  # one int32, or null for 1: so many L2 groups act as their first
 
 
 class PlanItems(NamedTuple):
@@ -80,6 +85,25 @@ class PlanItems(NamedTuple):
     l2_group_slots: Int
     l2_group_buckets: Int
     l2_group_work_items: Int
+    work_item_pairs: Int
+    joined: Address
+    shares_keys: Int  # whether all key-value heads add to the same sums
+    spare_buckets: (
+        Address  # int32 [spare], zero on entry: 1 + the bucket whose first it is; or null
+    )
+    first_spare: Int  # a row of the sums
+    block_shift: Int
+
+
+class AddSpares(NamedTuple):
+    """Adds each bucket's spare sums to its keys', in order, and leaves them zero."""
+
+    sums: Address
+    buckets: Table
+    spare_buckets: Table
+    first_spare: Int
+    block_shift: Int
+    head_dim: Int
     work_item_pairs: Int
 
 

@@ -1,8 +1,4 @@
-"""For tcgen05 kernels: two gatherer warps claim work items, announce them and copy their rows.
-
-Only the item that follows a running one is claimed early, and only once that one is gathered. So
-the earliest unfinished item is always running, as `accumulate.await_turn` needs.
-"""
+"""For tcgen05 kernels: two gatherer warps claim work items, announce them and copy their rows."""
 
 from collections.abc import Sequence
 from typing import NamedTuple

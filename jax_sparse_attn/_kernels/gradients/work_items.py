@@ -21,9 +21,8 @@ class WorkItem(NamedTuple):
     first_key: Int32  # in the keys flattened to [rows, K, H]
     kv_head: Int32
     keys: Int32  # to load
-    first_key_slot: Int32
-    bucket: Int32
-    turn: Int32  # among its bucket's work items
+    batch: Int32
+    first_sum: Int32  # the row of the keys' sums that its first key adds to
 
 
 class Row(NamedTuple):
@@ -70,7 +69,7 @@ def claim(plan: Plan, l2_group: Int32, shared: Int32) -> Int32:
 
 def read_work_item(shared: Int32) -> WorkItem:
     words = ptx.load_shared(shared, 4) + ptx.load_shared(shared + 16, 4)
-    return WorkItem(*map(cute.arch.make_warp_uniform, words))
+    return WorkItem(*map(cute.arch.make_warp_uniform, words[: len(WorkItem._fields)]))
 
 
 @cute.jit

@@ -46,9 +46,26 @@ def gather_swizzled(array: Int64, sources: Int32, width: int, tile: Int32, panel
         ptx.asm(text, targets[first // 4 % 2], array + 16 * chunk, source)
 
 
-def gather_panel(array: Int64, sources: Int32, width: int, tile: Int32) -> None:
+def gather_narrow(array: Int64, sources: Int32, width: int, tile: Int32) -> None:
     """`gather_swizzled` for rows that may be narrower than a panel, but no wider."""
     gather_rows([array], sources, 16, width, lambda *at: tile + chunk_offset(0, *at))
+
+
+def gather_panels(array: Int64, sources: Int32, width: int, tile: Int32) -> None:
+    """Start copying 16 rows for `read_panels`, as one group of copies."""
+    gather_swizzled(array, sources, width, tile, 16)
+    cute.arch.cp_async_commit_group()
+
+
+def read_panels(width: int, tile: Int32) -> list[Int32]:
+    """Wait for `gather_panels`, and move its rows to registers as an A operand."""
+    cute.arch.cp_async_wait_group(0)
+    cute.arch.sync_warp()
+    first = tile + chunk_offset(0, ptx.fresh("laneid") & 15, ptx.fresh("laneid") >> 4)
+    addresses = [(first ^ 2 * k % 128) + 32 * (k & -64) for k in range(0, width, 16)]
+    words = [word for address in addresses for word in ptx.load_matrices(address)]
+    cute.arch.sync_warp()
+    return words
 
 
 def gather_warp_tile(array: Int64, sources: Int32, head_dim: int, tile: Int32) -> None:

@@ -9,21 +9,14 @@ last two terms cancel, and with them each key's own derivative is the true one, 
 from collections.abc import Sequence
 from typing import Any
 
-from cutlass import Float32, Int32, Int64, cute
+from cutlass import Boolean, Float32, Int32, Int64, cute, range_constexpr
 
-from ..attention import masks, online_softmax
+from ..attention import masks, softmax
 from ..gradients import accumulate
-from ..gradients.work_items import Row, WorkItem, unpack_limit
+from ..gradients.work_items import Row, unpack_limit
 from ..hardware import fragments, ptx
 from ..hardware.fragments import HALVES
 from .params import IndexLoss
-
-
-def with_one_head(p: IndexLoss, work_item: WorkItem) -> WorkItem:
-    """All key-value heads share the index keys, and their sums unless those must repeat."""
-    head_row, key = ptx.divide(work_item.first_key_slot, p.keys)
-    row = ptx.select(p.plan.deterministic != 0, head_row, ptx.divide(head_row, p.kv_heads)[0])
-    return work_item._replace(first_key_slot=row * p.keys + key)
 
 
 def add_d_query(p: IndexLoss, sums: cute.Tensor, rows: list[Row], how: str) -> None:
@@ -50,12 +43,36 @@ def head_lse(p: IndexLoss, queries: Sequence[Int32], head: Int32) -> list[Float3
     return _numbers(p.teacher_lse, queries, p.teacher_heads, head)
 
 
+def _any_large(biases: list[Float32]) -> Boolean:
+    return cute.arch.vote_any_sync(softmax.is_large(biases[0]) | softmax.is_large(biases[1]))
+
+
+def _cap_large_rows(exponents: cute.Tensor, biases: list[Float32]) -> list[Float32]:
+    large = [softmax.is_large(bias) for bias in biases]
+    for i in range(cute.size(exponents)):
+        capped = softmax.capped(exponents[i], biases[i // 2 % 2])
+        exponents[i] = ptx.select(large[i // 2 % 2], capped, exponents[i])
+    return [ptx.select(large[half], 0.0, biases[half]) for half in HALVES]
+
+
+@cute.jit
+def log_weights(scores: cute.Tensor, scale_log2: Float32, lse: list[Float32]) -> cute.Tensor:
+    """In units of log2, unmasked. Writing the scores would make ptxas wait for every product."""
+    biases, result = [-ptx.LOG2_E * x for x in lse], fragments.accumulator(2 * cute.size(scores))
+    for i in range_constexpr(cute.size(scores)):
+        result[i] = scores[i] * scale_log2 + biases[i // 2 % 2]
+    while _any_large(biases):  # at most once; an `if` would become predicates
+        biases = _cap_large_rows(result, biases)
+    return result
+
+
+def add_weights(total: cute.Tensor, logs: cute.Tensor, first: int = 0) -> None:
+    for i in range(cute.size(logs)):
+        total[first + i] += ptx.exp2(logs[i])
+
+
 def add_head(p: IndexLoss, total: cute.Tensor, scores: cute.Tensor, lse: list[Float32]) -> None:
-    """Add one head's weights, unmasked."""
-    biases = [-ptx.LOG2_E * x for x in lse]
-    biases = online_softmax.biases_from_lse(scores, p.teacher_scale_log2, biases)
-    for i in range(cute.size(total)):
-        total[i] += ptx.exp2(scores[i] * p.teacher_scale_log2 + biases[i // 2 % 2])
+    add_weights(total, log_weights(scores, p.teacher_scale_log2, lse))
 
 
 def normalize(p: IndexLoss, teacher: cute.Tensor, logits: cute.Tensor, rows: list[Row]) -> None:
@@ -64,11 +81,9 @@ def normalize(p: IndexLoss, teacher: cute.Tensor, logits: cute.Tensor, rows: lis
     scale_log2 = ptx.times_factor(p.student_scale_log2, p.index_scale_factor)
     share = 1.0 / Float32(p.teacher_heads)
     hidden, limits = zip(*(unpack_limit(row.limit) for row in rows), strict=True)
-    biases = [-ptx.LOG2_E * x for x in lse]
-    biases = online_softmax.biases_from_lse(logits, scale_log2, biases)
+    logits.store(log_weights(logits, scale_log2, lse).load())
     for i in range(cute.size(teacher)):
         teacher[i] *= share
-        logits[i] = logits[i] * scale_log2 + biases[i // 2 % 2]
     masks.hide_columns(teacher, limits, Int32(0), 0.0)
     masks.hide_columns(logits, limits, Int32(0), -ptx.INF)
     _hide_before_windows(teacher, logits, hidden)

@@ -34,7 +34,7 @@ from . import divergence
 from .params import IndexLoss
 
 MMA_WARP, GATHERER = 8, 10  # each role's first warp
-CONSUMER_REGISTERS, PRODUCER_REGISTERS = 208, 88  # 168 each at launch
+CONSUMER_REGISTERS, PRODUCER_REGISTERS = 216, 72  # 168 each at launch
 QUERY_STAGES, SCORE_STAGES = 4, 2
 D_QUERY, D_KEY = 256, 384  # columns of tensor memory, after the scores
 
@@ -215,8 +215,7 @@ class Kernel(ptx.Static):
             if (p.backward != 0) & (first_row < self.block_size):
                 tmem.fence_after_sync()
                 sums = [(p.key_sums, self.load_sums(mine.tensor_memory + D_KEY))]
-                own, warps = divergence.with_one_head(p, work_item), self.block_size // 16
-                accumulate.flush_keys(p.plan, own, first_row, sums, warps, "vectors")
+                accumulate.flush_keys(work_item, first_row, sums, "vectors")
             number += 1
             work_item = shared.feed.receive(number)
 

@@ -1,10 +1,10 @@
 """The indexer's loss, its gradients or both, key-stationary, with accumulators in registers.
 
 The grid is persistent; gradients/work_items.py says how it claims work items. A gathered tile is 64
-pairs, 16 for each warp. A family supplies the teacher's products.
+pairs, 16 for each warp. A family supplies the teacher.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import cutlass
 from cutlass import Int32, cute
@@ -45,7 +45,8 @@ class IndexLossKernel(ptx.Static):
     def keys_are_ready(self) -> None:
         """Called by each thread between its copies of the keys and the barrier."""
 
-    def teacher_scores(self, query: Sequence[Int32], keys: Int32) -> cute.Tensor:
+    def teach(self, p: IndexLoss, keys: Int32, warp_tile: Int32, source: Int32) -> cute.Tensor:
+        """The sum of the heads' weights, unmasked. It ends by requesting the index queries."""
         raise NotImplementedError
 
     def mma_tile(self, address: Int32, columns: int) -> mma.Tile:
@@ -67,14 +68,12 @@ class IndexLossKernel(ptx.Static):
             pairs = work_item.pairs
             if pairs > 0:
                 self.load_keys(p, base, work_item)
-                work_item = divergence.with_one_head(p, work_item)
                 for first in cutlass.range(16 * warp, pairs + 16 * warp, PAIRS, unroll=1):
                     row = first + (cute.arch.lane_idx() & 15)
                     pair = work_items.move_to_row(
                         p.plan, work_items.read_pair(p.plan, work_item, row), row
                     )
                     self.gathered_tile(p, base, warp, work_item, pair)
-                accumulate.end_turn(p.plan, work_item)
 
     def load_keys(self, p: IndexLoss, base: Int32, work_item: WorkItem) -> None:
         chunk, size = Chunk(work_item.first_key, work_item.keys, work_item.kv_head), self.block_size
@@ -113,22 +112,13 @@ class IndexLossKernel(ptx.Static):
             self.add_gradients(p, base, warp, work_item, d_scores, rows)
 
     @cute.jit
-    def teach(self, p: IndexLoss, base: Int32, warp_tile: Int32, source: Int32) -> cute.Tensor:
-        """The sum of the heads' weights, unmasked. It ends by requesting the index queries."""
-        total, heads = fragments.zeros(self.block_size), p.teacher_heads
-        queries = divergence.of_halves(source)
-        gather.gather_warp_tile(p.query, source * heads, self.head_dim, warp_tile)
-        for head in cutlass.range(heads, unroll=1):
-            lse = divergence.head_lse(p, queries, head)
-            query = gather.read_warp_tile(self.head_dim, warp_tile)
-            if head + 1 < heads:
-                gather.gather_warp_tile(
-                    p.query, source * heads + head + 1, self.head_dim, warp_tile
-                )
-            else:
-                gather.gather_warp_tile(p.index_query, source, self.index_dim, warp_tile)
-            divergence.add_head(p, total, self.teacher_scores(query, base), lse)
-        return total
+    def request(self, p: IndexLoss, warp_tile: Int32, source: Int32, head: Int32) -> None:
+        """Start copying a head's queries. The index queries follow the last head."""
+        if head < p.teacher_heads:
+            rows = source * p.teacher_heads + head
+            gather.gather_panels(p.query, rows, self.head_dim, warp_tile)
+        elif head == p.teacher_heads:
+            gather.gather_warp_tile(p.index_query, source, self.index_dim, warp_tile)
 
     def add_gradients(
         self,
@@ -155,7 +145,5 @@ class IndexLossKernel(ptx.Static):
                     sums, transposed, self.mma_tile(self.warp_tile(base, other), self.index_dim)
                 )
             cute.arch.sync_threads()
-            if not first:
-                accumulate.await_turn(p.plan, work_item, WARPS)
             targets = accumulate.key_rows(work_item, first + 16 * warp)
             accumulate.add_rows(p.key_sums, sums, targets, self.index_dim, 0, self.how)

@@ -20,7 +20,6 @@ class IndexLoss(NamedTuple):
     query_sums: Address
     key_sums: Address  # [B, S, Hi]; if deterministic, [B, K, S, Hi]
     plan: Plan
-    keys: Int
     kv_heads: Int
     teacher_heads: Int  # G
     top_k: Int

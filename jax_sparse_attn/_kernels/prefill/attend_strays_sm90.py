@@ -15,10 +15,9 @@ import cutlass
 from cutlass import Int32, Int64, cute
 from cutlass.memory import SmemAllocator
 
-from ..attention import online_softmax
-from ..attention.products_sm90 import Products
+from ..attention.fp8_products_sm90 import products_for
 from ..cache import block_loads
-from ..hardware import cta, fragments, gather, mma, ptx
+from ..hardware import cta, fragments, gather, ptx, wgmma
 from ..hardware.cta import WARPGROUP
 from ..hardware.pipeline import Pipeline, arrive_as_warp, make_pipeline
 from ..variant import Variant
@@ -36,10 +35,10 @@ class Kernel:
     ctas_per_sm = 1
 
     def __init__(self, variant: Variant) -> None:
-        self.products = products = Products(variant)
+        self.products = products = products_for(variant)
         self.stages = stages = stray_producer.stage_count(products.block_bytes)
         self.loaders = WARPGROUP if products.quantized else 1  # warps
-        self.warp_tile_bytes = 16 * mma.row_bytes(products.query_width)
+        self.warp_tile_bytes = 32 * products.query_width
         tile_bytes = stages * 2 * products.block_bytes + 4 * CONSUMERS * self.warp_tile_bytes
 
         @cute.struct
@@ -78,26 +77,26 @@ class Kernel:
         tile = keys + self.stages * 2 * products.block_bytes + warp * self.warp_tile_bytes
         row, lap, turn = first_row + (cute.arch.lane_idx() & 15), Int32(0), Int32(-1)
         current, following = share.look_up(p, 0, consumer, row), share.look_up(p, 1, consumer, row)
-        gather.gather_warp_tile(p.query, current.source(p, row), products.query_width, tile)
+        gather.gather_panels(p.query, current.source(p, row), products.query_width, tile)
         while share.gathered_tile(lap) < share.end_gathered_tile:
             (before, after), pairs = (
                 stray_producer.stages_around(current.starts, consumer),
                 current.pairs,
             )
             turn = stray_producer.advance(pipeline, turn, before, arrive_as_warp)
-            query = gather.read_warp_tile(products.query_width, tile)
-            gather.gather_warp_tile(p.query, following.source(p, row), products.query_width, tile)
-
+            query = gather.read_panels(products.query_width, tile)
             key = keys + pipeline.stage(turn) * 2 * products.block_bytes
-            scores, acc_o = products.scores(query, key), fragments.accumulator(products.head_dim)
-            results = online_softmax.softmax_block(scores, p.scale_log2)
-            weights = fragments.round_weights(scores, products.values.dtype)
+            scores = products.start_scores(query, key)
+            gather.gather_panels(p.query, following.source(p, row), products.query_width, tile)
+            wgmma.wait()
+            acc_o = fragments.accumulator(products.head_dim)
+            weights, results = products.weigh_block(scores, p.scale_log2)
             # Passes at once, but its loop ends a basic block. Without that the compiler moves the
             # softmax in among the next products, runs out of registers and serializes them.
             ptx.keep(*weights, *results[0], *results[1])
             pipeline.wait_full(turn)
             current, following = following, share.look_up(p, lap + 2, consumer, row)
-            products.weigh_values(acc_o, weights, key + products.block_bytes, accumulate=False)
+            products.weigh_values(acc_o, weights, key + products.block_bytes)
 
             at = (
                 share.gathered_tile(lap) + consumer - share.first_gathered_tile

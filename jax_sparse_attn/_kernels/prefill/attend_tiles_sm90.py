@@ -20,10 +20,10 @@ import cutlass
 from cutlass import Boolean, Int32, cute
 from cutlass.memory import SmemAllocator
 
-from ..attention import online_softmax
+from ..attention.fp8_products_sm90 import products_for
 from ..attention.online_softmax import Rows
-from ..attention.products_sm90 import CONSUMER_REGISTERS, PRODUCER_REGISTERS, Products
-from ..hardware import cta, fragments, ptx
+from ..attention.products_sm90 import CONSUMER_REGISTERS, PRODUCER_REGISTERS
+from ..hardware import cta, ptx, wgmma
 from ..hardware.cta import WARPGROUP
 from ..variant import Variant
 from . import tile_producer
@@ -42,7 +42,7 @@ class Kernel:
 
     def __init__(self, variant: Variant) -> None:
         assert variant.family
-        self.products = Products(variant)
+        self.products = products_for(variant)
         self.layout = tile_producer.FeedLayout(variant.family.tiling, self.products, PIPELINE_BYTES)
         self.shared_bytes = ptx.struct_bytes(self.layout.storage)
 
@@ -73,13 +73,14 @@ class Kernel:
         steps = feed.await_steps(turn)
         while steps >= 0:
             visible = warp_tile.visible(p, feed.read_span(turn))
-            rows = online_softmax.empty_rows(products.head_dim)
+            rows = products.begin_steps()
             query_pipeline.wait_full(turn)
             if steps == 0:
                 query_pipeline.release(turn)
             for step in cutlass.range(steps, unroll=1):
                 self.step(p, feed, turn, block_turn, warp_tile, rows, visible, step == steps - 1)
                 block_turn += 2
+            products.end_steps(rows)
             span = feed.read_span(turn)  # again, rather than held in registers all the while
             feed.span_pipeline.release(turn)
             warp_tile.merge(p, span, rows, products.rows, products.dtype)
@@ -113,18 +114,18 @@ class Kernel:
         )
         if cute.arch.vote_any_sync(low | high != 0):
             query = feed.queries + warp_tile.consumer * products.query_bytes
-            scores = products.scores(query, feed.tile(turn, products))
+            scores = products.start_scores(query, feed.tile(turn, products))
+            wgmma.wait()
             pipeline.release(turn)
             if last:
                 query_pipeline.release(0)
             limits = [keys - block * products.block_size for keys in visible]
             wanted = warp_tile.wanted(low, high)
             hidden = feed.hidden(p, span_turn, warp_tile, block * products.block_size)
-            online_softmax.softmax_step(rows, scores, wanted, limits, holes, p.scale_log2, hidden)
-            weights = fragments.round_weights(scores, products.values.dtype)
+            mask = limits, holes, hidden
+            weights = products.weigh_step(rows, scores, wanted, mask, p.scale_log2)
             pipeline.wait_full(turn + 1)
-            value = feed.tile(turn + 1, products)
-            products.weigh_values(rows.acc_o, weights, value, accumulate=True)
+            products.add_values(rows.acc_o, weights, feed.tile(turn + 1, products))
         else:
             pipeline.release(turn)
             if last:

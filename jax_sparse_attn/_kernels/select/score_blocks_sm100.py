@@ -129,7 +129,7 @@ class Kernel(SweepKernel):
         target, lane = self.query_tile(keys, consumer) + 128 * first, cute.arch.lane_idx() & 15
         row = tile.first_row + LANES * consumer + first + lane
         source = ptx.select(row < tile.end_row, tile.batch_token * p.index_heads + row, -1)
-        gather.gather_panel(p.query, source, self.query_width, target)
+        gather.gather_narrow(p.query, source, self.query_width, target)
         if const_expr(self.is_scaled):
             scales = target + chunk_offset(0, lane, Int32(SPARE_VECTOR))
             ptx.copy_async_if(source >= 0, scales, p.query_block_scales + 8 * Int64(source), 8)

@@ -125,7 +125,7 @@ class PipelinedKernel(ScoringKernel):
         if row_bytes >= 128:
             gather.gather_swizzled(array, sources, row_bytes // 2, *tile)
         else:
-            gather.gather_panel(array, sources, row_bytes // 2, tile[0])
+            gather.gather_narrow(array, sources, row_bytes // 2, tile[0])
 
     def place(self, tile: tuple[Int32, int], row: Int32, vector: int) -> Int32:
         return tile[0] + chunk_offset(tile[1], row, Int32(vector))

@@ -32,7 +32,10 @@ from .params import CHUNK, HEADS, VALUE_DIM, Tokens
 from .producer import FedKernel, Feed
 
 SOFTMAX_WARPS, OUTPUT_WARPS = WARPGROUP, 2 * WARPGROUP
-WEIGHT_STAGES = 4  # two share each row of 128 bytes
+# By whether the producer dequantizes: stages of weights, and how many share each row of 128 bytes.
+# Sharing costs the softmax warps 3%, but leaves room for a chunk.
+WEIGHT_STAGES = {False: (3, 1), True: (4, 2)}
+SHORT_LIST = 512  # entries, up to which the next work item's queries are read ahead
 TILE_BYTES = 224 << 10
 PART = 128  # channels in one product; one of 256 needs more registers than a thread starts with
 PANEL_BYTES = 128 * HEADS
@@ -49,9 +52,9 @@ class Shared(NamedTuple):
     factors: Int32
     query_tail: Int32
 
-    def weight_tile(self, turn: Int32) -> tuple[Int32, Int32]:
+    def weight_tile(self, turn: Int32, sharing: int) -> tuple[Int32, Int32]:
         """Its panel's address, and its first column there."""
-        panel, half = ptx.divide(self.weight_pipeline.stage(turn), 2)
+        panel, half = ptx.divide(self.weight_pipeline.stage(turn), sharing)
         return self.weights + panel * PANEL_BYTES, CHUNK * half
 
     def my_factors(self, turn: Int32, first_row: Int32) -> Int32:
@@ -66,16 +69,18 @@ class Kernel(FedKernel):
         super().__init__(variant)
         self.held, *self.registers = REGISTERS[self.quantized]
         self.tail = self.head_dim - self.held
-        panel_bytes = (WEIGHT_STAGES // 2 + self.tail // 64) * PANEL_BYTES
+        self.weight_stages, self.sharing = weight_stages, _ = WEIGHT_STAGES[self.quantized]
+        self.weight_bytes = weight_stages // self.sharing * PANEL_BYTES
+        panel_bytes = self.weight_bytes + self.tail // 64 * PANEL_BYTES
         self.stages = stages = (TILE_BYTES - panel_bytes) // self.stage_bytes
         size = stages * self.stage_bytes + panel_bytes
 
         @cute.struct
         class Storage:
             tiles: cute.struct.Align[cute.struct.MemRange[cutlass.Uint8, size], 1024]
-            factors: cute.struct.MemRange[cutlass.Uint8, WEIGHT_STAGES * FACTOR_BYTES]
+            factors: cute.struct.MemRange[cutlass.Uint8, weight_stages * FACTOR_BYTES]
             words: cute.struct.MemRange[Int64, stages]
-            barriers: cute.struct.MemRange[Int64, 2 * (stages + WEIGHT_STAGES)]
+            barriers: cute.struct.MemRange[Int64, 2 * (stages + weight_stages)]
 
         self.storage, self.shared_bytes = Storage, ptx.struct_bytes(Storage)
 
@@ -96,10 +101,10 @@ class Kernel(FedKernel):
                 storage.words.data_ptr().toint(),
                 offset,
             ),
-            make_pipeline(barriers + 2 * self.stages, WEIGHT_STAGES),
+            make_pipeline(barriers + 2 * self.stages, self.weight_stages),
             weights,
             storage.factors.data_ptr().toint(),
-            weights + WEIGHT_STAGES // 2 * PANEL_BYTES,
+            weights + self.weight_bytes,
         )
         if cute.arch.thread_idx()[0] == 0:
             shared.feed.pipeline.initialize(readers, producer.GATHERERS)
@@ -121,10 +126,21 @@ class Kernel(FedKernel):
                 work_item = self.locate(p, index)
                 lists.prefetch(p, work_item)
                 turn = self.gather_heads(p, shared.feed, turn, work_item, p.query, self.head_dim)
+                self.prefetch_queries(p, index + stride)
                 turn = self.gather_chunks(p, shared.feed, turn, work_item)
             cute.arch.cp_async_wait_group(0)
             for stage in cutlass.range(self.stages * self.quantized, unroll=1):
                 shared.feed.pipeline.wait_empty(turn + stage)  # the partner's last arrivals
+
+    @cute.jit
+    def prefetch_queries(self, p: Tokens, index: Int32) -> None:
+        """Or all SMs would ask memory for theirs at once, and then wait."""
+        is_ahead = (p.padded_top_k <= SHORT_LIST) & (index < p.pieces.whole * p.head_groups)
+        if is_ahead & (cute.arch.thread_idx()[0] == self.threads - 1):
+            work_item, size = work_items.locate_whole(p, index, HEADS), 2 * self.head_dim
+            first, count = work_item.row(p, 0), cutlass.min(p.heads - work_item.first_head, HEADS)
+            text = "cp.async.bulk.prefetch.L2.global [$0], $1;"
+            ptx.asm(text, p.query + Int64(first) * size, count * size)
 
     def take_queries(self, shared: Shared, turn: Int32, first_row: Int32) -> list[Int32]:
         tile, lane = self.await_heads(shared.feed, turn, first_row), ptx.fresh("laneid")
@@ -153,7 +169,7 @@ class Kernel(FedKernel):
                 shared.weight_pipeline.wait_empty(sent)
                 wgmma.wait()
                 factors = rows.step(p, scores, counted)
-                panel, column = shared.weight_tile(sent)
+                panel, column = shared.weight_tile(sent, self.sharing)
                 store_warp_tile(
                     panel, first_row, fragments.round_weights(scores, self.dtype), column
                 )
@@ -194,7 +210,7 @@ class Kernel(FedKernel):
                 if cute.arch.vote_any_sync((factors[0] != 1.0) | (factors[1] != 1.0)):
                     for i in range_constexpr(PART):
                         acc_o[i % 2][i // 2] *= factors[i // 4 % 2]
-                panel, column = shared.weight_tile(received)
+                panel, column = shared.weight_tile(received, self.sharing)
                 weights = swizzled_tile(
                     self.dtype, panel + 2 * column, HEADS, CHUNK, alignment=2 * CHUNK
                 )
