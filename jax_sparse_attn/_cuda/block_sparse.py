@@ -10,6 +10,7 @@ from ..reference.views import Views
 from .cache import Cache
 from .calls import LOG2_E, Arrays, attention_results, no_attention, positive_scale, present
 from .decode import add_decode
+from .key_parts import count_parts, merge_parts, part_bytes, split_keys
 from .narrow import stored_format, with_wide_query
 from .prefill import add_prefill
 from .problem import Problem, describe
@@ -89,12 +90,22 @@ def attend(
         routes = route(operands, MAX_QUERIES, runs)
         operands |= routes.for_prefill(operands) | {"decodes": routes.decodes.astype(jnp.int32)}
         routed_tokens = min(problem.batch * problem.queries, MAX_QUERIES * runs)
+    parts = count_parts(problem, config) if prefills else 1
+    if parts > 1:
+        operands = split_keys(operands, parts, problem.block_size)
+        budget -= parts * part_bytes(problem)
 
-    program = Program(operands, attention_results(query.shape, query.dtype))
-    shared = program, target, problem, cache, positive * LOG2_E, budget
+    shape = (parts * len(query), *query.shape[1:])
+    program = Program(operands, attention_results(shape, query.dtype))
+    shared = cache, positive * LOG2_E, budget
     if prefills:
-        add_prefill(*shared, narrow if is_narrow else features, not config.batch_invariant)
+        stacked = problem._replace(batch=parts * problem.batch)
+        variant = narrow if is_narrow else features
+        add_prefill(program, target, stacked, *shared, variant, not config.batch_invariant)
     if is_routed or not prefills:
-        add_decode(*shared, features, routed_tokens)
+        add_decode(program, target, problem, *shared, features, routed_tokens)
     results = program.call()
-    return [results["output"].astype(output_dtype(given["query"])), results["lse"]]
+    output, lse = results["output"], results["lse"]
+    if parts > 1:
+        output, lse = merge_parts(output, lse, parts, arrays, config)
+    return [output.astype(output_dtype(given["query"])), lse]

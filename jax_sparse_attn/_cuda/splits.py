@@ -75,4 +75,5 @@ class SplitPlan(NamedTuple):
 
 def prefill_places(places: Mapping[str, Place]) -> dict[str, Place]:
     """An operand "prefill_x" stands in for "x", such as ranges that leave out the decode tokens."""
-    return {name: places.get(f"prefill_{name}", place) for name, place in places.items()}
+    own = {name: place for name, place in places.items() if name.startswith("prefill_")}
+    return {**places, **{name.removeprefix("prefill_"): place for name, place in own.items()}}

@@ -29,6 +29,27 @@ def test_every_variant_lowers(variant):
     assert "while" not in text  # nothing of the reference
 
 
+@pytest.mark.parametrize(
+    ("queries", "config", "is_split"),
+    [
+        (64, {}, True),
+        (1, {}, False),
+        (4096, {}, False),
+        (64, {"batch_invariant": True}, False),
+        (64, {"partial_dtype": "float32"}, False),
+        (64, {"max_workspace_bytes": 1 << 20}, False),
+    ],
+)
+def test_only_a_short_dense_chunk_is_split_over_its_keys(queries, config, is_split):
+    def attend(query, key):
+        options = {"implementation": "cuda", "config": jsa.Config(arch="sm_90", **config)}
+        return jsa.block_sparse_attention(query, key, key, None, is_causal=True, **options)
+
+    shapes = (1, queries, 64, 128), (1, 2**17, 4, 128)
+    text = cuda_text(attend, *(jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in shapes))
+    assert ("/combine" in text) == is_split
+
+
 MEMORY_BOUND = ("combine", "paged nvfp4 decode", "viewed decode", "paged selection")
 
 

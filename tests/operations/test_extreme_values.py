@@ -82,6 +82,28 @@ def test_large_rows_leave_their_neighbours_bits_alone(kernels):
     assert_bit_equal([x[:, :, 2::4] for x in results], [x[:, :, 2::4] for x in clean])
 
 
+def with_jumps(dtype, jump, top_k):
+    """Every other head finds one key in each block far above the rest, and later ones higher."""
+    case = make_case(queries=200, group=4, keys=3000, top_k=top_k, dtype=dtype, filler=None)
+    case.query[..., 0], case.key[..., 0] = 0, 0
+    case.key[:, 77::128, :, 0] = jump * np.arange(1, 24)[:, None] / 4
+    calm = case.query.copy()
+    case.query[:, :, 1::2, 0] = 4 * case.query.shape[-1] ** 0.5
+    return case, calm
+
+
+@pytest.mark.parametrize("top_k", [4, 24], ids=["strays", "steps"])
+@pytest.mark.parametrize(
+    ("dtype", "jump"), [("float16", 3), ("float16", 9), ("bfloat16", 11), ("bfloat16", 200)]
+)
+def test_logits_that_jump(kernels, dtype, jump, top_k):
+    """By less than the kernels allow above their guess of a max, by more, and past float32."""
+    case, calm = with_jumps(dtype, jump, top_k)
+    oracle.assert_right(results := kernels.run(case), case)
+    case.query[:] = calm
+    assert_bit_equal([x[:, :, ::2] for x in results], [x[:, :, ::2] for x in kernels.run(case)])
+
+
 @pytest.mark.parametrize("queries", [2, 50])
 @pytest.mark.parametrize("offset", [700, -720, 2000])
 def test_ordinary_weights_on_top_of_a_large_offset(backend, queries, offset):

@@ -55,6 +55,23 @@ def test_pages_with_holes(backend, name, pattern, page_size, format):
     assert_right(*run_on_cache(backend, case, page_size, format, holes=0.15))
 
 
+SHORT_CHUNKS = {
+    "flat": (
+        None,
+        {"batch": 2, "query_seq_lengths": [20, 9], "key_value_seq_lengths": [12999, 70]},
+    ),
+    "window": (None, {"local_window_size": (12400, 0), "sinks": np.float32([0, 9, -1, 5])}),
+    "mix": (64, {"offsets": ([0, 1, 1, 14, 17], [0, 200, 200, 12700, 13000])}),
+}
+
+
+@pytest.mark.parametrize("name", SHORT_CHUNKS)
+def test_a_short_dense_chunk_over_many_keys(backend, name):
+    page_size, layout = SHORT_CHUNKS[name]
+    case = make_case(queries=20, keys=13000, kv_heads=1, dense=True, is_causal=True, **layout)
+    assert_right(*run_on_cache(backend, case, page_size, holes=0.1))
+
+
 @pytest.mark.parametrize("dense", [False, True])
 @pytest.mark.parametrize("queries", [1, 200])
 @pytest.mark.parametrize(
