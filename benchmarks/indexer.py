@@ -122,13 +122,10 @@ def training(tokens: int, deterministic: bool = False) -> Job:
         (*floats, cotangent), lists = arrays, jsa.select_blocks(*index, top_k=16, **options)
         attend = partial(jsa.block_sparse_attention, block_indices=lists, **options)
         (output, lse), pull_back = jax.vjp(partial(attend, return_residual=True), *floats)
-        extra = options | ({"loss_weights": 1 / tokens} if weighted else {})
+        extra = options | {"residual": lse} | ({"loss_weights": 1 / tokens} if weighted else {})
 
         def loss(index: Any) -> jax.Array:
-            query, key, index_query, index_key = *floats[:2], *index
-            losses = jsa.indexer_loss(
-                query, key, index_query, index_key, lists, residual=lse, **extra
-            )
+            losses = jsa.indexer_loss(floats[0], floats[1], index[0], index[1], lists, **extra)
             return losses if weighted else losses.sum() / tokens
 
         gradients = pull_back((cotangent, jnp.zeros_like(lse)))

@@ -129,6 +129,7 @@ CASES = {
     "select-ragged-fp8": partial(step, RAGGED, "select", fp8=True),
     "select-packed": partial(step, [(1, 128 * K)] * 64, "select", packed=True),
     "dense16": partial(step, [(1, 128 * K)] * 16, "dense"),
+    "dense64": partial(step, [(1, 64 * K)] * 64, "dense"),
     "dense-chunk": partial(step, [(64, 128 * K)], "dense"),
     "dense-ragged": partial(step, RAGGED, "dense"),
     "tiny": partial(step, [(9, 256), (1, 384)], "select and attend", packed=True),

@@ -11,7 +11,9 @@ import numpy as np
 import jax_sparse_attn as jsa
 import suite
 from jax_sparse_attn._diagnostics.accuracy import roundings, sampled_tokens
+from peers import dense
 from suite import Job, implementation, normal, stored
+from workloads import Workload
 
 HEADS, HEAD_DIM, INDEX_HEADS, INDEX_DIM, PAGE_SIZE = 128, 576, 64, 128, 64
 LAPS = 16  # of the decode steps in one call, to hide the host
@@ -177,6 +179,7 @@ def loss(queries: int = 4096, keys: int = 32768, heads: int = HEADS, top_k: int 
 
 
 def layer(tokens: int = 32768, heads: int = HEADS, top_k: int = 2048) -> Job:
+    """The dense heads have 128 channels, so they do less than the model's 192 for a key."""
     teacher, index = _teacher(tokens, tokens, heads), _index_arrays(1, tokens, tokens)
     select = partial(jsa.select_tokens, top_k=top_k, is_causal=True, **implementation())
 
@@ -191,7 +194,11 @@ def layer(tokens: int = 32768, heads: int = HEADS, top_k: int = 2048) -> Job:
 
     ours = partial(step, teacher, index, normal(2, 1, tokens, heads, 512))
     description = f"selection, attention, the loss and all gradients, {tokens:,} tokens"
-    return Job(description, {"ours": ours}, _loss_error(teacher, index, select(*index)))
+    workload = Workload(tokens=tokens, heads=heads, kv_heads=heads, backward="fast")
+    operands: list[Any] = workload.arrays()
+    operands.insert(3, None)
+    functions = {"ours": ours, "dense": dense(workload, operands).call}
+    return Job(description, functions, _loss_error(teacher, index, select(*index)))
 
 
 CASES: dict[str, Callable[[], Job]] = {

@@ -47,5 +47,6 @@ class BlockAttention(nnx.Module):
         index_loss = None
         if not paging:
             index = index_query, index_key, lists
-            index_loss = jsa.indexer_loss(query, key, *index, residual=lse, **options).mean()
+            options |= dict(residual=lse, loss_weights=1 / blocks[..., 0].size)  # the mean
+            index_loss = jsa.indexer_loss(query, key, *index, **options)
         return self.out(output), Report(blocks, sizes.block_size, index_loss, pools)
