@@ -197,7 +197,7 @@ def layer(tokens: int = 32768, heads: int = HEADS, top_k: int = 2048) -> Job:
     workload = Workload(tokens=tokens, heads=heads, kv_heads=heads, backward="fast")
     operands: list[Any] = workload.arrays()
     operands.insert(3, None)
-    functions = {"ours": ours, "dense": dense(workload, operands).call}
+    functions: Any = {"ours": ours, "dense": dense(workload, operands).call}
     return Job(description, functions, _loss_error(teacher, index, select(*index)))
 
 
