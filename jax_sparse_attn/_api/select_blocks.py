@@ -9,13 +9,12 @@ from jax.typing import ArrayLike
 from .._base import checks
 from .._base.checks import Implementation
 from .._base.config import Config, config_or_default
-from .._base.promotion import default_promotion
 from .._primitives.indexer import SELECT_BLOCKS
-from .cache import Cache, Operands, check_query
+from .cache import check_query
 from .packing import Packing
 from .quantized import Quantized
-from .selection import check_counts, check_index_key
-from .sequences import Layout, SequenceOptions, check_layout, key_ranges
+from .selection import check_counts, check_index_key, select
+from .sequences import Layout, SequenceOptions, check_layout
 from .view import View
 
 
@@ -102,8 +101,7 @@ def select_blocks(
     is_causal = checks.static_bool("is_causal", is_causal)
     given: Any = (query_seq_lengths, key_value_seq_lengths, query_positions, packing, page_table)
     return _select(
-        query,
-        key,
+        (query, key, None),
         check_layout(Layout(*given), query, key, is_causal, counts["local_blocks"] > 0),
         **counts,
         block_size=checks.static_int("block_size", block_size, minimum=1),
@@ -114,21 +112,10 @@ def select_blocks(
     )
 
 
-@functools.partial(
-    jax.jit,
+_select = jax.jit(
+    functools.partial(select, SELECT_BLOCKS),
     static_argnames=(
         *("top_k", "local_blocks", "initial_blocks", "block_size", "is_causal"),
         *("return_scores", "implementation", "config"),
     ),
 )
-@default_promotion()
-def _select(query: Cache, key: Cache, layout: Layout, *, is_causal: bool, **options: Any) -> Any:
-    batched, paged = query.ndim == 4, layout.page_table is not None
-    query, key = jax.lax.stop_gradient((query if batched else query[None], key))
-    ranges, sequences = key_ranges(layout, query.shape, key.shape, is_causal)
-    operands, sequences = Operands(ranges), sequences if paged else 1
-    operands.add_cache("query", query, False)
-    operands.add_cache("key", key, paged or not batched)
-    results = SELECT_BLOCKS.on_views(operands.views, operands, sequences=sequences, **options)
-    lists, *scores = (x if batched else x[0] for x in results)
-    return (lists, *scores) if scores else lists

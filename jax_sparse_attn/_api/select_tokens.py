@@ -4,19 +4,17 @@ import functools
 from typing import Any, Literal, Unpack, overload
 
 import jax
-import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from .._base import checks
 from .._base.checks import Implementation
 from .._base.config import Config, config_or_default
-from .._base.promotion import default_promotion
 from .._primitives.token_indexer import SELECT_TOKENS
-from .cache import Cache, Operands, check_query
+from .cache import check_query
 from .packing import Packing
 from .quantized import Quantized
-from .selection import check_counts, check_index_key
-from .sequences import Layout, SequenceOptions, check_layout, key_ranges
+from .selection import check_counts, check_index_key, select
+from .sequences import Layout, SequenceOptions, check_layout
 from .view import View
 
 
@@ -105,9 +103,7 @@ def select_tokens(
     is_causal = checks.static_bool("is_causal", is_causal)
     given: Any = (query_seq_lengths, key_value_seq_lengths, query_positions, packing, page_table)
     return _select(
-        query,
-        key,
-        checks.index_weights(index_weights, query),
+        (query, key, checks.index_weights(index_weights, query)),
         check_layout(Layout(*given), query, key, is_causal, counts["local_tokens"] > 0),
         **counts,
         is_causal=is_causal,
@@ -117,23 +113,10 @@ def select_tokens(
     )
 
 
-@functools.partial(
-    jax.jit,
+_select = jax.jit(
+    functools.partial(select, SELECT_TOKENS),
     static_argnames=(
         *("top_k", "local_tokens", "initial_tokens", "is_causal"),
         *("return_scores", "implementation", "config"),
     ),
 )
-@default_promotion()
-def _select(
-    query: Cache, key: Cache, weights: jax.Array, layout: Layout, *, is_causal: bool, **options: Any
-) -> Any:
-    batched, paged = query.ndim == 4, layout.page_table is not None
-    query, key, weights = jax.lax.stop_gradient((query, key, weights if batched else weights[None]))
-    ranges, sequences = key_ranges(layout, weights.shape, key.shape, is_causal)
-    operands = Operands(ranges, weights=weights.astype(jnp.float32))
-    operands.add_cache("query", query, not batched)
-    operands.add_cache("key", key, paged or not batched)
-    results = SELECT_TOKENS.on_views(operands.views, operands, sequences=sequences, **options)
-    lists, *scores = (x if batched else x[0] for x in results)
-    return (lists, *scores) if scores else lists

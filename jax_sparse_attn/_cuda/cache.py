@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from .._base.checks import INT32_MAX
 from .._kernels.cache import params as cache_params
+from ..reference.cache import PARTS
 from ..reference.views import Views
 from .calls import Arrays, check_limits, int32s, present
 from .geometry import check_alike, find_geometry
@@ -16,7 +17,7 @@ from .runtime.target import Unsupported
 
 MAX_PAGE_SIZE = 256
 PANEL = 64  # channels in a 128-byte swizzled row
-_PARTS = [name + part for name in ("key", "value") for part in ("", "_block_scales", "_scale")]
+_PARTS = [name + part for name in ("key", "value") for part in PARTS]
 
 
 class Cache:

@@ -34,7 +34,7 @@ def _reference(call: Call, sample: np.ndarray) -> Any:
 
     @functools.partial(jax.jit, compiler_options={"xla_gpu_autotune_level": 0})
     def run(per_query: dict[str, Any], shared: dict[str, Any]) -> Any:
-        arrays = jax.tree.map(lambda x: x[:, sample], per_query) | shared
+        arrays = jax.tree.map(lambda x: x[:, sample] if x.ndim else x, per_query) | shared
         arrays = jax.tree.map(lambda x: x.astype("f4") if x.dtype == jnp.bfloat16 else x, arrays)
         return _results(call, arrays, jnp.ones((1, len(sample))), implementation="reference")
 

@@ -11,7 +11,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from .._base.checks import Implementation
 from .._base.config import Config
-from ..reference.views import PARTS, Views, copy_out
+from ..reference.views import STRIDED_PARTS, Views, copy_out
 from .axes import Arrays, Axes, mapped_shape
 from .primitive import Call, Primitive, one_example
 from .refusals import reverse_mode_only
@@ -124,7 +124,9 @@ class Operation:
 
     def _with_pools(self, pools: tuple[tuple[str, str], ...], by_heads: bool) -> "Operation":
         """A mesh cannot split heads that are an odd part of their pool's axis."""
-        axes = dict(self._operands) | {name + part: x for name, x in pools for part in PARTS}
+        axes = dict(self._operands) | {
+            name + part: x for name, x in pools for part in STRIDED_PARTS
+        }
         axes |= {f"{name}_index": "" for name, _ in pools}
 
         def reference(*, views: Views, **given: Any) -> Sequence[jax.Array]:

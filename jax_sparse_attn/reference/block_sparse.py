@@ -63,7 +63,7 @@ def attend(
     if 0 in (x.size for x in (query, *lists, *cache.values())):
         return no_attention(query.astype(result_dtype))
     (heads, head_dim), kv_heads = query.shape[2:], cache["key"].shape[-2]
-    longest = caches.row_keys(cache) // (sequences if "page_table" in cache else 1)
+    longest = caches.longest(cache, sequences)
     top_k = lists[0].shape[3] if lists else dense_blocks(longest, window, block_size)
     block_size = at_most(block_size, longest)  # a larger block holds the same keys
     dtype = compute_dtype(query)

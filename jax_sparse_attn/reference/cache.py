@@ -7,12 +7,19 @@ import jax.numpy as jnp
 
 from .formats import decode
 
+PARTS = ("", "_block_scales", "_scale")  # the suffixes of a cache's operands
+
 
 def row_keys(cache: Mapping[str, jax.Array]) -> int:
     """How many keys a batch row has room for."""
     if "page_table" in cache:
         return cache["page_table"].shape[1] * cache["key"].shape[2]
     return cache["key"].shape[1]
+
+
+def longest(cache: Mapping[str, jax.Array], sequences: int) -> int:
+    """The most keys of one of the sequences that share a batch row."""
+    return row_keys(cache) // (sequences if "page_table" in cache else 1)
 
 
 def locate(

@@ -113,7 +113,7 @@ class Nvfp4(Format):
         assert block_scales is not None
         both = data.astype(jnp.int32)[..., None]
         shifts = 4 * lax.broadcasted_iota(jnp.int32, (*data.shape, 2), data.ndim)
-        codes = (both >> shifts).reshape(*block_scales.shape, 16)
+        codes = lax.collapse(both >> shifts, -2).reshape(*block_scales.shape, 16)
         size = codes & 7  # from 2 on, an exponent and a bit of mantissa
         bits = jnp.where(size == 0, 0, jnp.where(size == 1, 0, size << 22) + (126 << 23))
         values = lax.bitcast_convert_type(bits | (codes & 8) << 28, jnp.float32)

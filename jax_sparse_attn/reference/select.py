@@ -114,7 +114,7 @@ def select_tokens(
     """Return the lists [B, T, 1, top_k], and any scores."""
     if 0 in (query.size, top_k, *(x.size for x in cache.values())):
         return empty_lists((*query.shape[:2], 1, top_k), return_scores)
-    keys = _candidates(caches.row_keys(cache) // (sequences if "page_table" in cache else 1), top_k)
+    keys = _candidates(caches.longest(cache, sequences), top_k)
     if query.dtype.itemsize == 1:
         query = decode(query, query_block_scales, query_scale)
 

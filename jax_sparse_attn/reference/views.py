@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 import jax
 from jax import lax
 
-PARTS = ("", "_block_scales")  # the suffixes of a cache's operands that have its leading axes
+from .cache import PARTS
+
+STRIDED_PARTS = PARTS[:2]  # those that have the cache's leading axes
 
 
 class Kept(NamedTuple):
@@ -55,7 +57,7 @@ def copy_out(arrays: Mapping[str, jax.Array], views: Views) -> dict[str, jax.Arr
     for view in views:
         plain.pop(f"{view.name}_index", None)
         in_memory = sorted(own.axis for own in view.kept)
-        for name in {view.name + part for part in PARTS} & arrays.keys():
+        for name in {view.name + part for part in STRIDED_PARTS} & arrays.keys():
             pool = arrays[name]
             index = {own.axis: as_slice(own.places(pool.shape)) for own in view.kept}
             index |= view.other_indices(arrays)

@@ -59,7 +59,8 @@ def test_attention_uses_its_tensor_cores(variant):
     )
     assert ("UTMALDG" in sass) == (variant.family.has_tma and variant.kernel in WITH_TMA)
     assert not re.search(r"(?<!i)desc\[UR\d*[13579]\]", sass)  # an illegal instruction
-    if variant.cache == "nvfp4":  # whole lines would hold the next head too, and double the reads
+    if variant.cache == "nvfp4" and variant.kernel.startswith("attend"):
+        # Whole lines would hold the next head too, and double the reads.
         assert "BYPASS.LTC128B" not in sass or variant.kernel == "attend_strays"  # its queries
     # Short of registers, ptxas silently waits after every wgmma instead of once for each product.
     halved = variant.dtype == FP8 and variant.kernel.startswith("attend")  # P @ V

@@ -151,11 +151,13 @@ def test_workspace_stays_within_its_limit(tokens, budget, deterministic):
     sizes = {"queries": tokens, "keys": tokens, "kv_heads": 4}
     config = {"max_workspace_bytes": budget, "deterministic_backward": deterministic}
     calls = re.findall(r"custom_call.*", gradient_text(sizes, config=config))
-    [forward], [d_key, d_value, backward] = (
+    [forward], [backward, d_key, d_value] = (
         [256 * int(rows) for rows in re.findall(r"<(\d+)x256xui8", call)] for call in calls
     )
-    assert max(forward, backward) <= budget
-    assert d_key == d_value <= (tokens * 4 + 1) * 128 * 4
+    spares = max(d_key - (tokens * 4 + 1) * 128 * 4, 0)
+    assert max(forward, backward + 2 * spares) <= budget
+    assert d_key == d_value
+    assert deterministic or not spares
 
 
 def test_vmap_is_one_call_and_does_not_copy_shared_keys():

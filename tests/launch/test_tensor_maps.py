@@ -13,7 +13,7 @@ import pytest
 import jax_sparse_attn as jsa
 from jax_sparse_attn._cuda.cache import Cache
 from jax_sparse_attn._cuda.runtime.program import Program, _encode
-from jax_sparse_attn._kernels.catalog import CATALOG
+from jax_sparse_attn._kernels.catalog import CATALOG, FP4, FP8
 from jax_sparse_attn._kernels.variant import capability
 from support import handler
 from support.launches import bytes_after, check_tensor_maps, tensor_maps
@@ -28,8 +28,9 @@ def calls(variant):
     """Caches from one row up, and at 256 bytes a row, on both sides of the window's size."""
     paging = () if variant.kernel == "attend_backward" else PAGE_SIZES[:: 1 + bool(variant.cache)]
     flat = [(None, keys) for keys in (1, 63, 511, 512, 2**21)]
+    dtype = "bfloat16" if variant.dtype in (FP8, FP4) else variant.dtype
     for page_size, keys in flat + list(itertools.product(paging, (256, 2**21))):
-        sizes = dict(dtype=variant.dtype, head_dim=variant.head_dim, keys=keys, top_k=1)
+        sizes = dict(dtype=dtype, head_dim=variant.head_dim, keys=keys, top_k=1)
         query, key, _, lists = abstract_operands(kv_heads=1, queries=9 + keys % 300, **sizes)
         options = {"block_size": variant.block_size or 64}
         if page_size:
@@ -37,6 +38,8 @@ def calls(variant):
             options["page_table"] = [[0] * 40]
         if variant.cache:
             key = jax.eval_shape(functools.partial(jsa.quantize, format=variant.cache), key)
+        if dtype != variant.dtype:
+            query = jax.eval_shape(functools.partial(jsa.quantize, format=variant.cache), query)
         served = functools.partial(on_gpu, arch=f"sm_{capability(variant.arch)}", **options)
         attend = served(jsa.block_sparse_attention)
         if variant.kernel == "score_blocks":

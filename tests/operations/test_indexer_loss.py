@@ -15,7 +15,7 @@ from support import oracle
 from support.cases import LAYOUTS, make_case
 from support.comparisons import assert_alike, assert_close, assert_close_gradients
 from support.loss_oracle import check_loss, index_arrays
-from support.lowering import abstract_operands, cuda_text, on_gpu
+from support.lowering import abstract_operands, on_gpu, partitioned_cuda_text
 
 
 @pytest.mark.parametrize(
@@ -155,7 +155,7 @@ def test_a_weighted_sum_passes_over_the_teacher_once(checkpointed):
 
         policy = jax.checkpoint_policies.save_only_these_names("saved")
         step = jax.value_and_grad(jax.checkpoint(total, policy=policy) if checkpointed else total)
-        return cuda_text(step, shapes, query, key, lists).count("/index_loss.")
+        return partitioned_cuda_text(step, shapes, query, key, lists).count("/index_loss.")
 
     assert (passes(), passes(loss_weights=0.5)) == (2, 1)
 

@@ -8,14 +8,13 @@ import jax.numpy as jnp
 from ..._base.checks import INT32_MAX
 from ..._kernels.params import reciprocal
 from ..._kernels.token_sparse.params import FORMATS, LIST_MULTIPLE, Source, Stored
+from ...reference.cache import PARTS
 from ...reference.formats import format_of
 from ...reference.views import Views
 from ..calls import Arrays, check_limits, int32s, present
 from ..geometry import Geometry, check_alike, find_geometry
 from ..runtime.program import Place
 from ..runtime.workspace import ceil_div
-
-PARTS = ("", "_block_scales", "_scale")
 
 
 def stored(arrays: Arrays, name: str, at: Mapping[str, Place]) -> Stored:

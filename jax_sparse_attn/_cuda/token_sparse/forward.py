@@ -17,12 +17,12 @@ from ..._kernels.token_sparse.params import (
     Tokens,
 )
 from ..._kernels.variant import PORTABLE
+from ...reference.cache import PARTS
 from ..calls import Arrays, attention_results, no_attention, positive_scale, present
 from ..runtime.installed import Kernel
 from ..runtime.program import Program
 from ..runtime.target import Unsupported, find_target, multiprocessors
 from ..runtime.workspace import ceil_div, lay_out
-from .caches import PARTS
 from .pieces import plan_pieces
 from .problem import Problem
 
