@@ -125,7 +125,8 @@ def prefill(workload: Workload) -> Job:
     want = functions["flat"]()
     error = np.max([float(jnp.abs(functions[n]() - want).sum()) for n in ("ours", "pages of 16")])
     wide = [jsa.quantize(x, "fp8").dequantize() for x in (query, *flat)]
-    narrow_error = sampled_error(functions["all in fp8"](), *wide, lists)
+    # In roundings of its weights: e4m3 has four bits fewer than bfloat16.
+    narrow_error = sampled_error(functions["all in fp8"](), *wide, lists) / 2**4
     description = f"prefill from pages of {BLOCK}, {workload.tokens:,} tokens, {workload.pattern}"
     return Job(description, functions, narrow_error if error == 0 else np.inf)
 

@@ -94,7 +94,7 @@ def step(
 
     first = jnp.asarray(tables[0])
     got, lists = jax.jit(partial(run, **implementation()))(arrays, pools, layout, first)
-    sample = np.unique(np.linspace(0, shape[1] - 1, 4 if packed else 1).astype(int))
+    sample = np.unique(np.linspace(shape[1] - 1, 0, 4 if packed else 1).astype(int))
     few = jax.tree.map(lambda x: x[:, sample], arrays)
     own = jax.tree.map(lambda x: x[..., sample], layout) if packed else layout
     exact = jax.jit(partial(run, implementation="reference"))

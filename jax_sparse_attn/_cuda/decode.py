@@ -4,7 +4,6 @@ from typing import Any
 
 from .._kernels.cache.params import PIECE, Pages
 from .._kernels.decode.params import (
-    MERGED,
     MERGED_CHANNELS,
     PARTIAL_BYTES,
     WARPS,
@@ -24,6 +23,7 @@ RESIDENT = 2  # CTAs on an SM
 TURN = PIECE * WARPS  # keys
 WAVES = 4  # of long splits, so that the last of them ends soon after the others
 MOST_MERGING = 1 << 17  # threads
+FEW_SPLITS = 16  # of a short list; more would cost the merge what they save
 
 
 def _plan(problem: Problem, tokens: int, wave: int, split_bytes: int, budget: int) -> SplitPlan:
@@ -57,7 +57,7 @@ def add_decode(
     else:
         turns = ceil_div(problem.top_k * problem.block_size, TURN)
         affordable = (budget - 2 * ALIGNMENT) // (tokens * split_bytes)
-        each = max(1, min(wave // tokens, max(MERGED, turns // 8), turns, affordable))
+        each = max(1, min(wave // tokens, max(FEW_SPLITS, turns // 8), turns, affordable))
         splits = even_splits(even_share(turns, each))
         slots, is_split = tokens * splits.each, splits.each > 1
     if is_split:

@@ -99,7 +99,7 @@ class Schedule:
         """Where each table starts in the workspace. "end" is the workspace's size."""
         rows = self.capacity * self.problem.tiling.rows
         partials = rows * self.problem.head_dim * self.problem.partial_bytes
-        return lay_out(**self._table_bytes(), partials=partials, partial_lse=8 * rows)
+        return lay_out(**self._table_bytes(), partials=partials, partial_lse=4 * rows)
 
 
 def _fit(schedule: Schedule, budget: int) -> Schedule | None:

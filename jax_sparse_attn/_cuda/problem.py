@@ -62,8 +62,8 @@ class Problem(NamedTuple):
 
     @property
     def gathered_tile_bytes(self) -> int:
-        """One gathered tile's partial results, with an lse and a factor for each."""
-        return self.tiling.rows * (self.head_dim * self.partial_bytes + 8)
+        """One gathered tile's partial results and their lse."""
+        return self.tiling.rows * (self.head_dim * self.partial_bytes + 4)
 
     def lists(self, at: Mapping[str, Place]) -> Lists:
         given = self.given or Given(0, 0)

@@ -38,7 +38,7 @@ pytestmark = [
         pytest.param("output", 0, "ERROR SUMMARY: 0 errors", id="nothing"),
         pytest.param("block_indices", 4, "Invalid __global__ read", id="operand"),
         pytest.param("output", 16, "Invalid __global__ write", id="result"),
-        pytest.param("partial_lse", 8, "Invalid __global__ write", id="workspace"),
+        pytest.param("partial_lse", 4, "Invalid __global__ write", id="workspace"),
     ],
 )
 def test_a_shifted_buffer_is_reported(buffer, shift, report):

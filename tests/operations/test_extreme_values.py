@@ -97,7 +97,7 @@ def with_jumps(dtype, jump, top_k):
     ("dtype", "jump"), [("float16", 3), ("float16", 9), ("bfloat16", 11), ("bfloat16", 200)]
 )
 def test_logits_that_jump(kernels, dtype, jump, top_k):
-    """By less than the kernels allow above their guess of a max, by more, and past float32."""
+    """By less than a row's max may lag, by more, and past the range of float32."""
     case, calm = with_jumps(dtype, jump, top_k)
     oracle.assert_right(results := kernels.run(case), case)
     case.query[:] = calm

@@ -147,7 +147,8 @@ def call_that_uses(variant, implementation="cuda"):
         loss = served(jsa.indexer_loss, **size)
         step = jax.value_and_grad(lambda *operands: loss(*operands).sum(), (2, 3))
         return step, (query, key, *index, indices)
-    flat = served(jsa.block_sparse_attention, **size)
+    exact_weights = {"scale": 4 * math.log(2)} if narrow else {}  # powers of two, given halves
+    flat = served(jsa.block_sparse_attention, **size, **exact_weights)
 
     def attend(query, key, value, indices):
         return flat(alike(query), stored(key), stored(value), indices)

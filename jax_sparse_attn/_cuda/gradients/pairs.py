@@ -6,7 +6,6 @@ import jax.numpy as jnp
 
 from ..._base.checks import INT32_MAX
 from ..._kernels.gradients.params import (
-    ORDER_THREADS,
     AddSpares,
     CountPairs,
     OrderPairs,
@@ -165,5 +164,5 @@ def _find_pairs(
     program.launch_threads(target.kernel("place_pairs"), entries, place)
     if schedule.deterministic:
         order = OrderPairs(at["buckets"], at["l2_groups"], at["places"], at["pair_entries"])
-        program.launch_threads(target.kernel("order_pairs"), ORDER_THREADS * entries, order)
+        program.launch_threads(target.kernel("order_pairs"), entries, order)
         program.launch_threads(target.kernel("place_pairs"), entries, place)

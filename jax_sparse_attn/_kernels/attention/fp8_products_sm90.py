@@ -7,11 +7,11 @@ wgmma cannot transpose bytes. The warps that would dequantize values transpose t
 the second half of their stage, with the keys in the order in which a thread holds their weights.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import cutlass
-from cutlass import Constexpr, Float32, Int32, cute, range_constexpr
+from cutlass import Boolean, Constexpr, Float32, Int32, cute, range_constexpr
 
 from ..hardware import fragments, ptx, wgmma
 from ..hardware.fragments import HALVES
@@ -19,7 +19,7 @@ from ..hardware.swizzle import chunk_offset, swizzled_tile
 from ..variant import Variant
 from . import online_softmax, softmax
 from .online_softmax import Rows
-from .products_sm90 import Products, Step
+from .products_sm90 import Products
 
 TOP = 8.0  # log2 of a block's largest weight
 RANGE = 40.0  # the furthest below its row's max that a block is taken to be, so that sums fit
@@ -92,9 +92,15 @@ class Fp8Products(Products):
         """Until `end_steps`, sums are relative to the last block, and `bias` is the true max."""
         return super().begin_steps()._replace(bias=online_softmax.filled_pair(-ptx.INF))
 
-    def weigh_step(self, rows: Rows, step: Step, scale_log2: Float32) -> Weights:
-        scores, wanted = self.masked_scores(step), step.wanted
-        step.release()
+    def weigh_step(
+        self,
+        rows: Rows,
+        scores: cute.Tensor,
+        wanted: Sequence[Boolean],
+        mask: tuple[Sequence[Int32], Int32, Callable[[], list[Int32]]],
+        scale_log2: Float32,
+    ) -> Weights:
+        online_softmax.mask_step(scores, wanted, *mask)
         own, bases, factors = online_softmax.own_logits(scores, scale_log2), [], []
         for half in HALVES:
             best = fragments.quad_max(softmax.candidate_row_max(own[half], wanted[half]))
@@ -129,10 +135,8 @@ class Fp8Products(Products):
     def weigh_block(
         self, scores: cute.Tensor, scale_log2: Float32
     ) -> tuple[list[Int32], list[tuple[Float32, Float32]]]:
-        row_maxes, biases = online_softmax.block_biases(scores, scale_log2)
-        row_sums = online_softmax.exponentiate(scores, scale_log2, [x + TOP for x in biases])
-        results = [online_softmax.normalizer(row_maxes[h], row_sums[h] * 2**-TOP) for h in HALVES]
-        return _round(scores), [(factor * 2**-TOP, lse) for factor, lse in results]
+        results = online_softmax.softmax_block(scores, scale_log2, TOP)
+        return _round(scores), results
 
     def weigh_values(self, acc_o: cute.Tensor, weights: Sequence[Int32], value: Int32) -> None:
         for i, own in self._block_sums(weights, value):

@@ -145,16 +145,6 @@ def shift_large_rows(
         _shift_rows(row_max, scores, scale_log2, large)
 
 
-def take_row_maxes(
-    rows: Any, scores: cute.Tensor, own: Sequence[Float32], wanted: Any, scale_log2: Float32
-) -> None:
-    """Raise the wanted rows' maxima, given their `own_logits`."""
-    raise_row_maxes(rows, [quad_max(softmax.candidate_row_max(own[h], wanted[h])) for h in HALVES])
-    for half in HALVES:
-        rows.bias[half] = softmax.bias_for(rows.row_max[half])
-    shift_large_rows(rows.row_max, scores, scale_log2, wanted)
-
-
 @cute.jit
 def follow_row_maxes(
     rows: Any, scores: cute.Tensor, wanted: Sequence[Any], scale_log2: Float32
@@ -163,7 +153,12 @@ def follow_row_maxes(
     own = own_logits(scores, scale_log2)
     bounds = [cute.arch.fmax(logit, softmax.LEAST_BOUND) for logit in own]
     if cute.arch.vote_any_sync(needs_care(rows, bounds, wanted)):
-        take_row_maxes(rows, scores, own, wanted, scale_log2)
+        raise_row_maxes(
+            rows, [quad_max(softmax.candidate_row_max(own[h], wanted[h])) for h in HALVES]
+        )
+        for half in range_constexpr(2):
+            rows.bias[half] = softmax.bias_for(rows.row_max[half])
+        shift_large_rows(rows.row_max, scores, scale_log2, wanted)
 
 
 def weigh(rows: Any, scores: cute.Tensor, wanted: Sequence[Any], scale_log2: Float32) -> None:
@@ -245,3 +240,13 @@ def block_biases(scores: cute.Tensor, scale_log2: Float32) -> tuple[list[Float32
     row_maxes = [quad_max(softmax.candidate_row_max(logit, True)) for logit in own]
     biases = [-row_max for row_max in row_maxes]
     return row_maxes, settle_biases(scores, scale_log2, biases, softmax.below_row_max, own)
+
+
+def softmax_block(
+    scores: cute.Tensor, scale_log2: Float32, top: float = 0.0
+) -> list[tuple[Float32, Float32]]:
+    """Turn a lone block's scores into weights up to 2 ** top, and return each `normalizer`."""
+    row_maxes, biases = block_biases(scores, scale_log2)
+    row_sums = exponentiate(scores, scale_log2, [x + top for x in biases] if top else biases)
+    results = [normalizer(row_maxes[half], row_sums[half] * 2**-top) for half in HALVES]
+    return [(factor * 2**-top, lse) for factor, lse in results]

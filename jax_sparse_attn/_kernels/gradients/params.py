@@ -14,7 +14,6 @@ from ..attention.params import Lists
 from ..params import Address, Float, Int, Table
 
 BUCKET_WORDS, L2_GROUP_WORDS, PAIR_WORDS, WORK_ITEM_WORDS = 8, 4, 4, 8
-ORDER_THREADS = 8  # for each pair
 STATISTICS_BYTES = 12  # for each row: the bias, the delta and the share, in float32
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from cutlass import Boolean, Int32, Uint8, cute
+from cutlass import Int32, Uint8, cute
 from cutlass.memory import SmemAllocator
 
 from ..variant import capability
@@ -26,13 +26,6 @@ WARPGROUP = 4  # warps
 def warp_number() -> Int32:
     """Known to be the same in all lanes, so that what follows from it takes uniform registers."""
     return cute.arch.make_warp_uniform(cute.arch.warp_idx())
-
-
-def any_in_warpgroup(condition: Boolean, barrier: Int32) -> Boolean:
-    vote = f"barrier.red.or.aligned.pred p, $2, {32 * WARPGROUP}, p;"
-    text = f"{{ .reg .pred p; setp.ne.b32 p, $1, 0; {vote} selp.b32 $0, 1, 0, p; }}"
-    [result] = ptx.asm(text, condition, barrier, outputs=[Int32])
-    return cute.arch.vote_any_sync(result != 0)  # so that ptxas knows it to be uniform
 
 
 def allocate_bytes(size: int, alignment: int) -> Int32:

@@ -11,12 +11,10 @@ The grid is persistent, with four warpgroups in a CTA.
     pipeline         guards                           full after     empty after
     span_pipeline    the description of a span        warp 12        the other 15 warps
     block_pipeline   keys and their step, or values   its TMA load   the 12 consumer warps
-    query_pipeline   one consumer's queries           its TMA load   the consumer's last softmax
+    query_pipeline   one consumer's queries           its TMA load   the consumer's last Q @ K.T
 
 Shared memory is the three query tiles, then the stages of blocks.
 """
-
-import functools
 
 import cutlass
 from cutlass import Boolean, Int32, cute
@@ -24,10 +22,9 @@ from cutlass.memory import SmemAllocator
 
 from ..attention.fp8_products_sm90 import products_for
 from ..attention.online_softmax import Rows
-from ..attention.products_sm90 import CONSUMER_REGISTERS, PRODUCER_REGISTERS, Step
-from ..hardware import cta, ptx
+from ..attention.products_sm90 import CONSUMER_REGISTERS, PRODUCER_REGISTERS
+from ..hardware import cta, ptx, wgmma
 from ..hardware.cta import WARPGROUP
-from ..hardware.pipeline import Pipeline
 from ..variant import Variant
 from . import tile_producer
 from .params import HOLES_SHIFT, AttendTiles
@@ -115,29 +112,25 @@ class Kernel:
             feed.steps[2 + 2 * warp_tile.consumer, stage],
             feed.steps[3 + 2 * warp_tile.consumer, stage],
         )
-        release = functools.partial(_release_scored, pipeline, turn, query_pipeline, last)
         if cute.arch.vote_any_sync(low | high != 0):
+            query = feed.queries + warp_tile.consumer * products.query_bytes
+            scores = products.start_scores(query, feed.tile(turn, products))
+            wgmma.wait()
+            pipeline.release(turn)
+            if last:
+                query_pipeline.release(0)
             limits = [keys - block * products.block_size for keys in visible]
+            wanted = warp_tile.wanted(low, high)
             hidden = feed.hidden(p, span_turn, warp_tile, block * products.block_size)
-            step = Step(
-                query=feed.queries + warp_tile.consumer * products.query_bytes,
-                key=feed.tile(turn, products),
-                wanted=warp_tile.wanted(low, high),
-                mask=(limits, holes, hidden),
-                barrier=1 + warp_tile.consumer,
-                release=release,
-            )
-            weights = products.weigh_step(rows, step, p.scale_log2)
+            mask = limits, holes, hidden
+            weights = products.weigh_step(rows, scores, wanted, mask, p.scale_log2)
             pipeline.wait_full(turn + 1)
             products.add_values(rows.acc_o, weights, feed.tile(turn + 1, products))
         else:
-            release()
-            pipeline.wait_full(turn + 1)  # or its release could count toward the turn before
+            pipeline.release(turn)
+            if last:
+                query_pipeline.release(0)
+            pipeline.wait_full(
+                turn + 1
+            )  # or the release could count toward the stage's previous turn
         pipeline.release(turn + 1)
-
-
-@cute.jit
-def _release_scored(keys: Pipeline, turn: Int32, queries: Pipeline, last: Boolean) -> None:
-    keys.release(turn)
-    if last:
-        queries.release(0)

@@ -98,7 +98,7 @@ class AttendStrays(NamedTuple):
     cache: Cache
     query: Address
     partials: Address
-    partial_lse: Address  # [row, 2]: in units of log2, and the factor that the row lacks
+    partial_lse: Address  # in units of log2
     this_round: Table  # this round's entry in `rounds`, and then the next one's
     gathered_tiles: Table
     gathered_tile_queries: Table

@@ -2,24 +2,13 @@
 
 They keep the order of the accumulators, so that neither writer nor reader shuffles: a row is a
 series of 16-byte vectors per thread, and the eight threads of two rows fill a 128-byte line.
-A row comes with its lse and the factor that it still lacks. Only float16 must have that first.
 """
 
 from collections.abc import Sequence
 from typing import Any
 
 import cutlass
-from cutlass import (
-    Boolean,
-    Constexpr,
-    Float16,
-    Float32,
-    Int32,
-    Int64,
-    const_expr,
-    cute,
-    range_constexpr,
-)
+from cutlass import Boolean, Constexpr, Float32, Int32, Int64, const_expr, cute, range_constexpr
 
 from ..attention import softmax
 from ..attention.online_softmax import Rows, raise_row_maxes
@@ -50,18 +39,12 @@ def _store_partial(
     p: AttendStrays,
     acc_o: cute.Tensor,
     half: int,
-    normalizer: tuple[Float32, Float32],
+    factor: Float32,
     row: Int32,
     live: Boolean,
     dtype: Any,
 ) -> None:
-    factor, lse = normalizer
-    values = row_values(acc_o, half)
-    if dtype is Float16:
-        values, factor = [value * factor for value in values], Float32(1)
-    leader = live & (cute.arch.lane_idx() & 3 == 0)
-    ptx.store_if(leader, p.partial_lse + Int64(row) * 8, [lse, factor])
-    words = ptx.pack(dtype, values)
+    words = ptx.pack(dtype, [value * factor for value in row_values(acc_o, half)])
     for i, address in enumerate(_partial_vectors(p, row, acc_o, dtype)):
         ptx.store_if(live, address, words[4 * i : 4 * i + 4], ".cs")
 
@@ -77,27 +60,22 @@ def store_partials(
 ) -> None:
     """Write a warp tile from partial row `first_row` on, given each half's `normalizer`."""
     for half in range_constexpr(2):
-        row = first_row + (cute.arch.lane_idx() >> 2) + 8 * half
+        (factor, lse), row = results[half], first_row + (cute.arch.lane_idx() >> 2) + 8 * half
+        leader = live[half] & (cute.arch.lane_idx() & 3 == 0)
+        ptx.store_if(leader, p.partial_lse + Int64(row) * 4, [lse])
         if p.wide_partials != 0:
-            _store_partial(p, acc_o, half, results[half], row, live[half], Float32)
+            _store_partial(p, acc_o, half, factor, row, live[half], Float32)
         else:
-            _store_partial(p, acc_o, half, results[half], row, live[half], dtype)
+            _store_partial(p, acc_o, half, factor, row, live[half], dtype)
 
 
 def _merge_batch(p: AttendTiles, rows: Rows, sources: Sources, dtype: Any) -> None:
     """Add some partial results to each half. All their loads are in flight together."""
-    lses, factors, words = [], [], []
+    lses, words = [], []
     for half in HALVES:
-        pairs = [
-            ptx.unpack(Float32, ptx.load_words_if(ok, p.partial_lse + Int64(row) * 8, 2))
-            for ok, row in sources[half]
-        ]
-        factors.append([factor for _, factor in pairs])
+        missing = Float32(-ptx.INF)
         lses.append(
-            [
-                ptx.select(ok, x[0], -ptx.INF)
-                for (ok, _), x in zip(sources[half], pairs, strict=True)
-            ]
+            [ptx.load_if(ok, p.partial_lse + Int64(row) * 4, missing) for ok, row in sources[half]]
         )
         words.append(
             [
@@ -110,11 +88,9 @@ def _merge_batch(p: AttendTiles, rows: Rows, sources: Sources, dtype: Any) -> No
         [softmax.candidate_row_max(softmax.largest(lses[h]), sources[h][0][0]) for h in HALVES],
     )
     for half in HALVES:
-        parts = zip(sources[half], lses[half], factors[half], words[half], strict=True)
-        for (ok, _), lse, factor, vectors in parts:
+        for (ok, _), lse, vectors in zip(sources[half], lses[half], words[half], strict=True):
             weight = ptx.select(ok, ptx.exp2(lse - rows.row_max[half]), 0.0)
             rows.row_sum[half] += 0.25 * weight  # each thread of the quad adds a share
-            weight *= factor
             values = [value for vector in vectors for value in ptx.unpack(dtype, vector)]
             for i, value in zip(elements(rows.acc_o, half), values, strict=True):
                 rows.acc_o[i] += weight * value

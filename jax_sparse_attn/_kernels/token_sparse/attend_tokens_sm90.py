@@ -35,7 +35,6 @@ SOFTMAX_WARPS, OUTPUT_WARPS = WARPGROUP, 2 * WARPGROUP
 # By whether the producer dequantizes: stages of weights, and how many share each row of 128 bytes.
 # Sharing costs the softmax warps 3%, but leaves room for a chunk.
 WEIGHT_STAGES = {False: (3, 1), True: (4, 2)}
-SHORT_LIST = 512  # entries, up to which the next work item's queries are read ahead
 TILE_BYTES = 224 << 10
 PART = 128  # channels in one product; one of 256 needs more registers than a thread starts with
 PANEL_BYTES = 128 * HEADS
@@ -126,21 +125,10 @@ class Kernel(FedKernel):
                 work_item = self.locate(p, index)
                 lists.prefetch(p, work_item)
                 turn = self.gather_heads(p, shared.feed, turn, work_item, p.query, self.head_dim)
-                self.prefetch_queries(p, index + stride)
                 turn = self.gather_chunks(p, shared.feed, turn, work_item)
             cute.arch.cp_async_wait_group(0)
             for stage in cutlass.range(self.stages * self.quantized, unroll=1):
                 shared.feed.pipeline.wait_empty(turn + stage)  # the partner's last arrivals
-
-    @cute.jit
-    def prefetch_queries(self, p: Tokens, index: Int32) -> None:
-        """Or all SMs would ask memory for theirs at once, and then wait."""
-        is_ahead = (p.padded_top_k <= SHORT_LIST) & (index < p.pieces.whole * p.head_groups)
-        if is_ahead & (cute.arch.thread_idx()[0] == self.threads - 1):
-            work_item, size = work_items.locate_whole(p, index, HEADS), 2 * self.head_dim
-            first, count = work_item.row(p, 0), cutlass.min(p.heads - work_item.first_head, HEADS)
-            text = "cp.async.bulk.prefetch.L2.global [$0], $1;"
-            ptx.asm(text, p.query + Int64(first) * size, count * size)
 
     def take_queries(self, shared: Shared, turn: Int32, first_row: Int32) -> list[Int32]:
         tile, lane = self.await_heads(shared.feed, turn, first_row), ptx.fresh("laneid")
