@@ -13,9 +13,8 @@ def _quorums(schedule: Schedule) -> tuple[int, int]:
     """A stray costs about half a consumer's step. A step that few consumers take idles the rest."""
     if not schedule.has_strays:
         return 1, 1
-    tokens = schedule.problem.consumer_tokens
-    half = ceil_div(tokens, 2)
-    return half, tokens if schedule.problem.tiling.consumers > 1 else half
+    tokens, consumers = schedule.problem.consumer_tokens, schedule.problem.tiling.consumers
+    return ceil_div(tokens, 2), ceil_div(tokens * consumers, 2)
 
 
 def plan_chunk(

@@ -17,7 +17,7 @@ from support.lowering import attention_text
 
 # For each kernel with matrix products: how many its sm90 variants commit.
 PRODUCTS = {
-    **{"attend_tiles": 2, "attend_strays": 2, "attend_backward": 5, "attend_tokens": 4},
+    **{"attend_tiles": 2, "attend_strays": 2, "attend_backward": 10, "attend_tokens": 4},
     **{"score_blocks": 2, "index_loss": 2, "token_slopes": 2, "token_queries": 2, "token_keys": 1},
     **{"score_tokens": 4, "token_teacher": 1},
 }

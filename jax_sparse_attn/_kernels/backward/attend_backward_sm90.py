@@ -12,14 +12,14 @@ The grid is persistent; gradients/work_items.py says how it claims work. A gathe
     row_pipeline     a tile's Q, dO and columns   the producer's copies   the consumers' dK and dV
     score_pipeline   a tile's dS, [keys, rows]    the consumers' stores   the producer's dQ
 
-Work items alternate between two places in shared memory, since consumers read theirs again to
-flush.
+The gathers run on into the next work item, so only its block loads while the consumers flush. They
+read their work item again for that, and so shared memory keeps the last few.
 """
 
 from typing import NamedTuple
 
 import cutlass
-from cutlass import Float32, Int32, Int64, const_expr, cute
+from cutlass import Constexpr, Float32, Int32, Int64, const_expr, cute
 from cutlass.memory import SmemAllocator
 
 from ..cache.block_loads import load_block
@@ -34,10 +34,12 @@ from ..hardware.swizzle import store_warp_tile, swizzled_tile, transposed
 from ..variant import Variant
 from . import score_gradients
 from .params import AttendBackward
-from .score_gradients import COLUMN_BYTES, Columns
+from .score_gradients import COLUMN_BYTES, Columns, operands
 
 ROWS = 64
-ROW_STAGES, SCORE_STAGES = 3, 2
+ROW_STAGES, SCORE_STAGES, KEPT_WORK_ITEMS = 3, 2, 4
+AHEAD = ROW_STAGES - 1  # gathered tiles between a gather and the dQ that follows it
+QUERY, D_OUTPUT = range(2)  # the parts of a gathered tile, which meet the keys and the values
 CONSUMER_REGISTERS, PRODUCER_REGISTERS = 216, 72  # with two consumers; 168 each at launch
 
 
@@ -46,6 +48,16 @@ class Shared(NamedTuple):
     block: Pipeline
     row_pipeline: Pipeline
     score_pipeline: Pipeline
+
+
+class Consumer(NamedTuple):
+    """What a warp holds while it walks one work item."""
+
+    warp: Int32
+    d_key: cute.Tensor
+    d_value: cute.Tensor
+    boost: Float32 | float
+    usual: Int32
 
 
 class Kernel(SwizzledTiles):
@@ -60,7 +72,7 @@ class Kernel(SwizzledTiles):
         self.scores_at = self.rows_at + ROW_STAGES * 2 * self.query_bytes
         self.columns_at = self.scores_at + SCORE_STAGES * self.score_bytes
         self.work_items_at = self.columns_at + ROW_STAGES * ROWS * COLUMN_BYTES
-        size = self.work_items_at + 2 * WORK_ITEM_BYTES
+        size = self.work_items_at + KEPT_WORK_ITEMS * WORK_ITEM_BYTES
 
         @cute.struct
         class Storage:
@@ -80,7 +92,7 @@ class Kernel(SwizzledTiles):
         return shared.base + self.scores_at + shared.score_pipeline.stage(turn) * self.score_bytes
 
     def work_item(self, shared: Shared, number: Int32) -> Int32:
-        return shared.base + self.work_items_at + (number & 1) * WORK_ITEM_BYTES
+        return shared.base + self.work_items_at + (number & KEPT_WORK_ITEMS - 1) * WORK_ITEM_BYTES
 
     @cute.jit
     def run(self, p: AttendBackward) -> None:
@@ -105,22 +117,26 @@ class Kernel(SwizzledTiles):
             if const_expr(self.consumers == 2):
                 cute.arch.setmaxregister_increase(CONSUMER_REGISTERS)
             scale_log2 = ptx.times_factor(p.scale_log2, p.scale_factor)
-            self.consumer(p._replace(scale_log2=scale_log2), shared, warp)
+            own = p._replace(scale_log2=scale_log2)
+            if p.has_sinks != 0:
+                self.consumer(own, shared, warp, self.walk_with_sinks)
+            else:
+                self.consumer(own, shared, warp, self.walk)
         else:
             if const_expr(self.consumers == 2):
                 cute.arch.setmaxregister_decrease(PRODUCER_REGISTERS)
             self.producer(p, shared, (warp & 3) * 16)
 
     @cute.jit
-    def consumer(self, p: AttendBackward, shared: Shared, warp: Int32) -> None:
+    def consumer(self, p: AttendBackward, shared: Shared, warp: Int32, walk: Constexpr) -> None:
         number, turn, usual = Int32(0), Int32(0), score_gradients.usual_limit(p, 16 * warp)
         gathered_tiles = self.await_work_item(p, shared, number)
         while gathered_tiles > 0:
             d_key, d_value = [fragments.zeros(self.head_dim) for _ in range(2)]
             boost = self.load_boost(p, shared, number)
-            for _ in cutlass.range(gathered_tiles, unroll=1):
-                self.consumer_gathered_tile(p, shared, warp, turn, d_key, d_value, boost, usual)
-                turn += 1
+            own = Consumer(warp, d_key, d_value, boost, usual)
+            walk(p, shared, own, turn, turn + gathered_tiles)
+            turn += gathered_tiles
             work_item = work_items.read_work_item(self.work_item(shared, number))
             sums = [(p.key_sums, d_key), (p.value_sums, d_value)]
             accumulate.flush_keys(work_item, 16 * warp, sums, "vectors")
@@ -136,78 +152,118 @@ class Kernel(SwizzledTiles):
         shared.block.wait_full(number)
         return _gathered_tiles(p, work_items.read_work_item(self.work_item(shared, number)))
 
-    def consumer_gathered_tile(
-        self,
-        p: AttendBackward,
-        shared: Shared,
-        warp: Int32,
-        turn: Int32,
-        d_key: cute.Tensor,
-        d_value: cute.Tensor,
-        boost: Float32 | float,
-        usual: Int32,
+    @cute.jit
+    def walk(
+        self, p: AttendBackward, shared: Shared, own: Consumer, first: Int32, end: Int32
     ) -> None:
-        mine = shared.base + (warp >> 2) * 64 * 128
-        key, value = (
-            swizzled_tile(self.dtype, mine + offset, 64, self.head_dim, self.block_size)
-            for offset in (0, self.block_bytes)
-        )
-        rows, columns = (
-            self.gathered_tile_rows(shared, turn),
-            self.gathered_tile_columns(shared, turn),
-        )
-        query, d_output = self.tile(rows, ROWS), self.tile(rows + self.query_bytes, ROWS)
-        scores, d_weights = fragments.accumulator(ROWS), fragments.accumulator(ROWS)
+        """dV runs beside the arithmetic of dS, and the next scores follow dK without a pause."""
+        scores = self.await_scores(shared, own.warp, first)
+        for turn in cutlass.range(first, end, unroll=1):
+            weights, d_weights = self.weigh(p, shared, own, turn, scores)
+            self.start_sum(shared, turn, own.d_value, weights, D_OUTPUT)
+            wgmma.wait(1)
+            columns = self.gathered_tile_columns(shared, turn)
+            _, d_scores = operands(weights, d_weights, columns, self.dtype, own.boost, False)
+            ptx.keep(*d_scores)
+            wgmma.wait()
+            following = cutlass.min(turn + 1, end - 1)  # the last scores go unused
+            shared.row_pipeline.wait_full(following)
+            self.store_d_scores(shared, own.warp, turn, d_scores)
+            self.start_sum(shared, turn, own.d_key, d_scores, QUERY)
+            self.publish_d_scores(shared, turn)
+            self.start_product(shared, own.warp, following, scores, QUERY)
+            wgmma.wait(1)
+            shared.row_pipeline.release(turn)
+            wgmma.wait()
+
+    @cute.jit
+    def walk_with_sinks(
+        self, p: AttendBackward, shared: Shared, own: Consumer, first: Int32, end: Int32
+    ) -> None:
+        """dV takes other weights than dS does, which leaves no registers to overlap them."""
+        for turn in cutlass.range(first, end, unroll=1):
+            scores = self.await_scores(shared, own.warp, turn)
+            weights, d_weights = self.weigh(p, shared, own, turn, scores)
+            wgmma.wait()
+            columns = self.gathered_tile_columns(shared, turn)
+            weights, d_scores = operands(weights, d_weights, columns, self.dtype, own.boost, True)
+            self.store_d_scores(shared, own.warp, turn, d_scores)
+            self.start_sum(shared, turn, own.d_value, weights, D_OUTPUT)
+            self.start_sum(shared, turn, own.d_key, d_scores, QUERY)
+            self.publish_d_scores(shared, turn)
+            wgmma.wait()
+            shared.row_pipeline.release(turn)
+
+    def start_product(
+        self, shared: Shared, warp: Int32, turn: Int32, result: cute.Tensor, which: int
+    ) -> None:
+        """K @ Q.T or V @ dO.T."""
+        block = shared.base + (warp >> 2) * 64 * 128 + which * self.block_bytes
+        rows = self.gathered_tile_rows(shared, turn) + which * self.query_bytes
+        left = swizzled_tile(self.dtype, block, 64, self.head_dim, self.block_size)
+        wgmma.start(result, left, self.tile(rows, ROWS))
+
+    def start_sum(
+        self, shared: Shared, turn: Int32, sums: cute.Tensor, left: list[Int32], which: int
+    ) -> None:
+        """dK += dS @ Q or dV += P @ dO."""
+        rows = self.gathered_tile_rows(shared, turn) + which * self.query_bytes
+        wgmma.start(sums, left, transposed(self.tile(rows, ROWS)), accumulate=True)
+
+    def await_scores(self, shared: Shared, warp: Int32, turn: Int32) -> cute.Tensor:
         shared.row_pipeline.wait_full(turn)
         ptx.fence_async_proxy()
-        wgmma.start(scores, key, query)
+        self.start_product(shared, warp, turn, scores := fragments.accumulator(ROWS), QUERY)
         wgmma.wait()
-        score_gradients.recompute_weights(p, scores, columns, 16 * warp, usual)
+        return scores
+
+    def weigh(
+        self, p: AttendBackward, shared: Shared, own: Consumer, turn: Int32, scores: cute.Tensor
+    ) -> tuple[list[Int32], cute.Tensor]:
+        """The rounded weights, and their gradients, whose product is still running."""
+        columns = self.gathered_tile_columns(shared, turn)
+        score_gradients.recompute_weights(p, scores, columns, 16 * own.warp, own.usual)
         weights = fragments.round_weights(scores, self.dtype)
         ptx.keep(*weights)  # the scores' registers must be free before the next product
-        wgmma.start(d_weights, value, d_output)
-        wgmma.wait()
-        weights, d_scores = score_gradients.product_operands(
-            p, weights, d_weights, columns, self.dtype, boost
-        )
+        d_weights = fragments.accumulator(ROWS)
+        self.start_product(shared, own.warp, turn, d_weights, D_OUTPUT)
+        return weights, d_weights
 
+    def store_d_scores(
+        self, shared: Shared, warp: Int32, turn: Int32, d_scores: list[Int32]
+    ) -> None:
         shared.score_pipeline.wait_empty(turn)
         store_warp_tile(self.gathered_tile_scores(shared, turn), 16 * warp, d_scores)
-        wgmma.start(d_value, weights, transposed(d_output), accumulate=True)
-        wgmma.start(d_key, d_scores, transposed(query), accumulate=True)
+
+    def publish_d_scores(self, shared: Shared, turn: Int32) -> None:
+        """The fence also serves any rows that the warp has waited for."""
         ptx.fence_async_proxy()
         shared.score_pipeline.publish(turn)
-        wgmma.wait()
-        shared.row_pipeline.release(turn)
 
     @cute.jit
     def producer(self, p: AttendBackward, shared: Shared, first_row: Int32) -> None:
-        number, turn, l2_group, gathered_tiles = Int32(0), Int32(0), Int32(0), Int32(1)
+        number, l2_group, gathered_tiles = Int32(0), Int32(0), Int32(1)
+        turn, added = Int32(0), Int32(0)  # the work item's first tile, and the next to get its dQ
         while gathered_tiles > 0:
-            leader = ptx.fresh("tid.x") == 128 * self.consumers
-            if leader:
-                l2_group = work_items.claim(p.plan, l2_group, self.work_item(shared, number))
-            cute.arch.barrier(barrier_id=1, number_of_threads=32 * WARPGROUP)  # frees the keys
-            work_item = work_items.read_work_item(self.work_item(shared, number))
-            gathered_tiles = _gathered_tiles(p, work_item)
-            row = first_row + (ptx.fresh("laneid") & 15)
-            pair = work_items.read_pair(p.plan, work_item, row)
-            if first_row == 0:
-                self.load_block(p, shared, work_item)
-            for ahead in cutlass.range(gathered_tiles + ROW_STAGES - 1, unroll=1):
-                if ahead < gathered_tiles:
-                    self.gather(
-                        p,
-                        shared,
-                        turn + ahead,
-                        first_row,
-                        work_items.move_to_row(p.plan, pair, row),
-                    )
+            place, row = self.work_item(shared, number), first_row + (ptx.fresh("laneid") & 15)
+            if ptx.fresh("tid.x") == 128 * self.consumers:
+                l2_group = work_items.claim(p.plan, l2_group, place)
+            _sync_producer()
+            gathered_tiles = _gathered_tiles(p, work_items.read_work_item(place))
+            pair = work_items.read_pair(p.plan, work_items.read_work_item(place), row)
+            for i in cutlass.range(cutlass.max(gathered_tiles, AHEAD), unroll=1):
+                if i < gathered_tiles:
+                    own = work_items.move_to_row(p.plan, pair, row)
+                    self.gather(p, shared, turn + i, first_row, own)
                     row += ROWS
-                    again = work_items.read_work_item(self.work_item(shared, number))  # or spill
-                    pair = work_items.read_pair(p.plan, again, row)
-                if ahead >= ROW_STAGES - 1:
-                    self.add_d_query(p, shared, turn + ahead - (ROW_STAGES - 1), first_row)
+                    pair = work_items.read_pair(p.plan, work_items.read_work_item(place), row)
+                if added + AHEAD <= turn + i:
+                    self.add_d_query(p, shared, added, first_row)
+                    added += 1
+                if i == AHEAD - 1:
+                    _sync_producer()  # the last work item's keys are free
+                    if first_row == 0:
+                        self.load_block(p, shared, work_items.read_work_item(place))
             turn += gathered_tiles
             number += 1
 
@@ -255,6 +311,10 @@ class Kernel(SwizzledTiles):
             accumulate.add_query_rows(
                 p.plan, p.query_sums, sums, targets, self.head_dim, first, "vectors"
             )
+
+
+def _sync_producer() -> None:
+    cute.arch.barrier(barrier_id=1, number_of_threads=32 * WARPGROUP)
 
 
 def _gathered_tiles(p: AttendBackward, work_item: WorkItem) -> Int32:

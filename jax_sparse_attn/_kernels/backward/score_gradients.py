@@ -130,7 +130,7 @@ def times_shares(
     return weights
 
 
-def _operands(
+def operands(
     weights: list[Int32],
     d_weights: cute.Tensor,
     address: Int32,
@@ -138,6 +138,7 @@ def _operands(
     boost: Float32 | float,
     has_sinks: bool,
 ) -> tuple[list[Int32], list[Int32]]:
+    """The left operands of dV and of dK, given the rounded weights and dO @ V.T."""
     columns, shared, d_scores = Columns(address, 2 * cute.size(d_weights)), [], []
     deltas, shares = columns.each(_DELTA), columns.each(_SHARE) if has_sinks else repeat(1.0)
     for i, word in enumerate(weights):
@@ -159,10 +160,10 @@ def product_operands(
     dtype: Constexpr,
     boost: Float32 | float,
 ) -> tuple[list[Int32], list[Int32]]:
-    """The left operands of dV and of dK, given the rounded weights and dO @ V.T."""
+    """`operands`, for a kernel with one loop for calls with sinks and without."""
     d_scores = list(weights)
     if p.has_sinks != 0:
-        weights, d_scores = _operands(weights, d_weights, address, dtype, boost, True)
+        weights, d_scores = operands(weights, d_weights, address, dtype, boost, True)
     else:
-        weights, d_scores = _operands(weights, d_weights, address, dtype, boost, False)
+        weights, d_scores = operands(weights, d_weights, address, dtype, boost, False)
     return weights, d_scores

@@ -24,7 +24,10 @@ class Kernel:
 
     @cute.jit
     def run(self, p: PlanSlabs) -> None:
-        stray = ptx.thread_in_grid()
+        # CTAs take eighths of the entries in turn, or all would add to one head's few counters.
+        cta, length = cute.arch.block_idx()[0], cute.arch.grid_dim()[0] >> 3
+        cta = ptx.select(cta >> 3 < length, (cta & 7) * length + (cta >> 3), cta)
+        stray = cta * self.threads + cute.arch.thread_idx()[0]
         slot, entry = ptx.divide(stray, p.top_k)
         if entry < ptx.load_if(slot < p.tokens, ptx.address_of(p.stray_count, slot), Int32(0)):
             index, token = ptx.divide(slot, self.tiling.consumers * p.consumer_tokens)
