@@ -60,7 +60,7 @@ class _Call:
         slot_bytes = 2 * teacher.group * teacher.head_dim + 6 * index_dim
         sum_bytes = 4 * index_dim * self._backward
         rows = self.target.family.tiling.rows
-        costs = PairCosts(sum_bytes, slot_bytes, (1, 4), rows, key_bytes=4 * index_dim)
+        costs = PairCosts(sum_bytes, slot_bytes, (1, 8), rows, key_bytes=4 * index_dim)
         return make_pair_schedule(
             self.student, costs, self._repeats, self._config.max_workspace_bytes
         )

@@ -89,7 +89,8 @@ class IndexQuery:
         codes = {"query": self.data}
         if self.block_scales is not None:
             codes["query_block_scales"] = self.block_scales
-        if not isinstance(sign, int):
-            last = next(reversed(codes))
-            codes[last] = (codes[last].astype(jnp.float32) * sign).astype(FP8)
+        if jnp.ndim(sign):
+            codes["query"] = (self.data.astype(jnp.float32) * sign).astype(FP8)
+        elif not isinstance(sign, int):  # which saves a pass over the queries
+            codes["query_sign"] = sign
         return codes

@@ -97,6 +97,7 @@ def add_sweeps(
         sweep = ScoreBlocks(
             cache=cache.params(at, STEP_KEYS),
             query=at["query"],
+            query_sign=at.get("query_sign"),
             query_block_scales=at.get("query_block_scales"),
             key_start=at["key_start"],
             visible=at["visible"],

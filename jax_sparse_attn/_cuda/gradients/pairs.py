@@ -21,7 +21,7 @@ from ..runtime.workspace import ceil_div, scratch
 from .pair_schedule import PairSchedule
 from .rows import Rows
 
-FULL_BUCKET_ROWS = 900  # make up for the flush of its keys
+FULL_BUCKET_ROWS = 1100  # make up for the flush of its keys
 
 
 def check_key_slots(problem: Problem) -> None:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import cutlass
-from cutlass import Boolean, Constexpr, Float32, Int32, cute, range_constexpr
+from cutlass import Boolean, Constexpr, Float32, Int32, const_expr, cute, range_constexpr
 
 from ..hardware import fragments, ptx, wgmma
 from ..hardware.fragments import HALVES
@@ -63,8 +63,9 @@ class Fp8Products(Products):
             source = tile + chunk_offset(0, lane, vector)
             target, row, first = self._transposed(tile, 16 * vector + channel)
             target += chunk_offset(0, row, first + (lane >> 4))
+            loaded = [ptx.load_matrices(source + 128 * 32 * i, transposed=True) for i in range(2)]
             for i in range_constexpr(self.block_size // 32):
-                pairs = ptx.load_matrices(source + 128 * 32 * i, transposed=True)
+                pairs = loaded[i]
                 words = [
                     ptx.asm(
                         "prmt.b32 $0, $1, $2, $3;",
@@ -76,6 +77,8 @@ class Fp8Products(Products):
                     for j in (0, 2)
                     for own in (selector, selector ^ 0x1111)
                 ]
+                if const_expr(i + 2 < self.block_size // 32):  # two loads stay in flight
+                    loaded.append(ptx.load_matrices(source + 128 * 32 * (i + 2), transposed=True))
                 ptx.store_matrices(target ^ 32 * i, words)
 
     def _block_sums(self, words: Sequence[Int32], value: Int32) -> Iterator[tuple[int, Float32]]:

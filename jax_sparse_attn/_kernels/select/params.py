@@ -19,7 +19,8 @@ class ScoreBlocks(NamedTuple):
     """
 
     cache: Cache  # one head of keys, and no values
-    query: Address  # [B, T, K, H]; a narrow one has the signs of all tensor scales
+    query: Address  # [B, T, K, H]
+    query_sign: Address  # one float32 for narrow queries, that of all tensor scales; or null
     query_block_scales: Address  # for NVFP4
     key_start: Table  # [B, T]
     visible: Table

@@ -81,6 +81,15 @@ def load_queries(p: ScoreBlocks, tile: Tile, first_row: Int32, width: int) -> li
     return words
 
 
+def times_sign(words: list[Int32], sign: Float32) -> list[Int32]:
+    """Each holds four e4m3 values."""
+    [both] = ptx.pack(cutlass.Float16, [sign, sign])
+    step = "cvt.rn.f16x2.e4m3x2 x, {0}; mul.f16x2 x, x, $2; cvt.rn.satfinite.e4m3x2.f16x2 {0}, x;"
+    halves = f"mov.b32 {{a, b}}, $1; {step.format('a')} {step.format('b')} mov.b32 $0, {{a, b}};"
+    text = f"{{ .reg .b16 a, b; .reg .b32 x; {halves} }}"
+    return [ptx.asm(text, word, both, outputs=[Int32], pure=True)[0] for word in words]
+
+
 def _my_row(first_row: Int32) -> Int32:
     lane = ptx.fresh("laneid")
     return first_row + (lane >> 2) + 8 * (lane & 1)

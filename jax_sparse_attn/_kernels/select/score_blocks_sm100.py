@@ -134,12 +134,24 @@ class Kernel(SweepKernel):
             scales = target + chunk_offset(0, lane, Int32(SPARE_VECTOR))
             ptx.copy_async_if(source >= 0, scales, p.query_block_scales + 8 * Int64(source), 8)
         ptx.asm("cp.async.wait_all;")
+        cute.arch.sync_warp()
+        self.apply_sign(ptx.load_factor(p.query_sign), target)
         ptx.fence_async_proxy()
         if const_expr(self.is_scaled):
             cute.arch.barrier(barrier_id=1 + consumer, number_of_threads=32 * CONSUMER_WARPS)
             if warp & WARPGROUP == 0:
                 held = address + QUERIES + SCALE_COLUMNS * consumer
                 hold_scales(self.query_tile(keys, consumer), SPARE_VECTOR, held, warp)
+
+    @cute.jit
+    def apply_sign(self, sign: Float32, warp_tile: Int32) -> None:
+        """To the codes, or with NVFP4 to their scales. A lane takes a row."""
+        row = cute.arch.lane_idx()
+        first, count = (SPARE_VECTOR, 1) if const_expr(self.is_scaled) else (0, self.head_dim // 16)
+        if (sign != 1.0) & (row < 16):
+            for vector in cutlass.range(first, first + count, unroll=1):
+                address = warp_tile + chunk_offset(0, row, vector)
+                ptx.store_shared(address, ranking.times_sign(ptx.load_shared(address, 4), sign))
 
     @cute.jit
     def hold_key_scales(self, keys: Keys, address: Int32, warp: Int32, steps: Int32) -> None:

@@ -60,6 +60,8 @@ class Kernel(SweepKernel):
             cute.arch.setmaxregister_increase(CONSUMER_REGISTERS)
             if warp < 4 * consumers:
                 query = ranking.load_queries(p, tile, 16 * warp, self.query_width)
+                if const_expr(self.narrow):
+                    query = ranking.times_sign(query, ptx.load_factor(p.query_sign))
                 self.rank(p, tile, keys, 16 * warp, query)
         else:
             cute.arch.setmaxregister_decrease(PRODUCER_REGISTERS)
