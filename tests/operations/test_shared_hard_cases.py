@@ -98,12 +98,20 @@ def test_a_batch_of_70000(kernels, operation):
     """Mapped axes join the batch. Only the last example has the queries that `want` has."""
     run, arrays = functools.partial(operation, **kernels.options()), operation.arrays()
     plain = [name for name, x in arrays.items() if isinstance(x, np.ndarray)]
-    name = next(x for x in ("index_query", "index_weights", "query", "outputs") if x in plain)
+    names = [x for x in ("index_query", "index_weights", "query", "outputs") if x in arrays]
+    name = min(names, key=lambda x: x not in plain)
+
+    def after_zeros(leaf):
+        return jnp.zeros((35_000, *leaf.shape), leaf.dtype).at[-1].set(leaf) if leaf.ndim else leaf
 
     @jax.jit
     def last(array):
-        many = jnp.zeros((35_000, *array.shape), array.dtype).at[-1].set(array)
-        return [x[-1] for x in jax.vmap(lambda x: run(arrays | {name: x}))(many)]
+        leaves, tree = jax.tree.flatten(array)
+        call = jax.vmap(
+            lambda *own: run(arrays | {name: tree.unflatten(own)}),
+            [0 if leaf.ndim else None for leaf in leaves],
+        )
+        return [x[-1] for x in call(*map(after_zeros, leaves))]
 
     assert_alike(last(arrays[name]), run(arrays))
 
