@@ -1,27 +1,13 @@
 """The notebook's figures, from the JSON that the benchmark commands write."""
 
-import json
-import subprocess
-import sys
-from pathlib import Path
 from typing import Any
 
 import matplotlib.pyplot as plt
 import numpy as np
 
+from runs import Results, devices
 from workloads import DEFAULT_CASES, Workload
 
-HERE = Path(__file__).parent
-RECORDED = HERE / "recorded"
-RUNS = {
-    "forward": ["block_sparse.py", *DEFAULT_CASES, "ring48k", "--peers", "dense"],
-    "backward": ["block_sparse.py", "correlated", "sink", "--backward", "fast", "--peers", "dense"],
-    "long": ["block_sparse.py", "sink320k", "ulysses384k", "--peers"],
-    "indexer": ["indexer.py"],
-    "decode": ["decode.py"],
-    "token_sparse": ["token_sparse.py"],
-    "sweep": ["sweep.py"],
-}
 # Measured separately, on an H200: milliseconds on the patterns window, correlated and sink.
 PEERS = {
     "FlashInfer 0.7.8 (fp8 keys)": (4.54, 5.85, 11.2),
@@ -31,29 +17,6 @@ PEERS = {
 }
 SUSTAINED_FLOPS = 610e12  # bfloat16 products on either card, after a second of load
 COPY_RATE = {"H100": 3.0e12, "H200": 4.3e12}  # bytes a second
-
-Results = dict[str, Any]
-
-
-def measure(directory: Path) -> Path:
-    directory.mkdir(parents=True, exist_ok=True)
-    for name, (script, *arguments) in RUNS.items():
-        command = [sys.executable, str(HERE / script), "--json", f"{name}.json", *arguments]
-        subprocess.run(command, cwd=directory, check=True)
-    return directory
-
-
-def load(directory: Path) -> Results:
-    """Each run's records by case. A record gains the "device" that it came from."""
-    runs = {name: json.loads((directory / f"{name}.json").read_text()) for name in RUNS}
-    return {
-        name: {record["case"]: record | {"device": run["device"]} for record in run["cases"]}
-        for name, run in runs.items()
-    }
-
-
-def devices(*runs: dict[str, Any]) -> str:
-    return " and ".join(sorted({record["device"] for run in runs for record in run.values()}))
 
 
 def _axes(title: str, *runs: dict[str, Any], **labels: Any) -> Any:
@@ -67,15 +30,79 @@ def _ms(record: Any, what: str = "ours") -> float:
     return 1e3 * record["seconds"][what]
 
 
-def headline(results: Results) -> None:
+def _bars(axes: Any, bars: dict[str, float], unit: str) -> None:
+    """Ours are coloured, and what is dense is grey."""
+    colors = ["0.7" if "dense" in name else "C0" for name in bars]
+    drawn = axes.barh(list(bars), list(bars.values()), color=colors)
+    axes.bar_label(
+        drawn, [f"{x:,.{(x < 100) + (x < 10)}f}" for x in bars.values()], padding=2, fontsize=8
+    )
+    axes.set(xlabel=unit, xlim=(0, 1.16 * max(bars.values())))
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.invert_yaxis()
+
+
+def overview(results: Results) -> None:
+    figure, panels = plt.subplots(1, 2, figsize=(9.5, 2.5), dpi=90, layout="constrained")
+    layer, steps = results["token_indexer"]["layer"], results["steps"]
+    training = {
+        "MSA": _ms(results["indexer"]["training"]),
+        "dense cuDNN, 64 heads": _ms(results["backward"]["sink"], "dense"),
+        "DeepSeek": _ms(layer),
+        "dense cuDNN, 128 heads": _ms(layer, "dense"),
+    }
+    tokens = _ms(results["token_indexer"]["decode64"]) + _ms(results["token_sparse"]["paged64"])
+    serving = {"MSA": _ms(steps["batch64"]), "DeepSeek, fp8": tokens}
+    serving["our dense, MSA's heads"] = _ms(steps["dense64"])
+    _bars(panels[0], training, "ms, with selection and the indexer's loss")
+    _bars(panels[1], {name: 1e3 * x for name, x in serving.items()}, "µs, with selection")
+    panels[0].set_title("Training, 32,768 tokens")
+    panels[1].set_title("Decode, 64 x 65,536 tokens")
+    figure.suptitle(f"One attention layer ({devices(steps, results['token_indexer'])})")
+
+
+def against_peers(results: Results) -> None:
     axes = _axes("Forward at 32,768 tokens", results["forward"], ylabel="ms")
-    names = DEFAULT_CASES[:3]
-    ours, dense = ([_ms(results["forward"][n], what) for n in names] for what in ("ours", "dense"))
-    for i, (label, times) in enumerate({"ours": ours, **PEERS, "dense cuDNN": dense}.items()):
-        bars = axes.bar(np.arange(3) + (i - 2.5) * 0.15, times, 0.14, label=label)
-        axes.bar_label(bars, fmt="%.1f", fontsize=7)
-    axes.set_xticks(range(3), names)
+    records = [results["forward"][name] for name in DEFAULT_CASES[:3]]
+    labels = {"ours": "ours", "flex": "PyTorch's flex_attention", "dense": "dense cuDNN"}
+    contenders = {
+        label: [_ms(record, what) for record in records]
+        for what, label in labels.items()
+        if all(what in record["seconds"] for record in records)
+    }
+    contenders |= {f"{label} *": list(times) for label, times in PEERS.items()}
+    for i, (label, times) in enumerate(contenders.items()):
+        bars = axes.bar(np.arange(3) + (i - 3) * 0.13, times, 0.12, label=label)
+        axes.bar_label(bars, fmt="%.1f", fontsize=6)
+    axes.set_xticks(range(3), DEFAULT_CASES[:3])
     axes.legend(fontsize=8, loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)
+
+
+def formats(results: Results) -> None:
+    prefill, indexer = results["decode"]["prefill-correlated"], results["indexer"]
+    labels = {"ours": "bfloat16", "fp8": "fp8 cache", "nvfp4": "NVFP4 cache", "all in fp8": "fp8"}
+    bars = {f"attend, {label}": _ms(prefill, what) for what, label in labels.items()}
+    bars["select, bfloat16"], bars["select, fp8"] = (
+        _ms(indexer[name]) for name in ("select32k", "select32k-fp8")
+    )
+    _bars(_axes("MSA's prefill in each format", results["decode"], indexer), bars, "ms")
+
+
+def without_lists(results: Results) -> None:
+    bars = {
+        f"{name}, {what}": _ms(record, what)
+        for name, record in results["dense"].items()
+        for what in record["seconds"]
+    }
+    axes = _axes("Dense attention and a window of 4,096", results["dense"])
+    _bars(axes, bars, "ms")
+    for name, bar in zip(bars, axes.patches, strict=True):
+        bar.set_color("C0" if "ours" in name else "0.7")
+
+
+def steps(results: Results) -> None:
+    bars = {name: 1e3 * _ms(record) for name, record in results["steps"].items()}
+    _bars(_axes("An engine's steps", results["steps"]), bars, "µs")
 
 
 def against_length(results: Results) -> None:
@@ -165,7 +192,8 @@ def roofline(results: Results) -> None:
     for run in ("forward", "backward", "indexer", "token_sparse", "decode"):
         for name, record in results[run].items():
             reading = record.get("read_bytes", 0) / _copy_rate(record["device"])
-            if bound := record["flops"] / SUSTAINED_FLOPS or reading:
+            peak = SUSTAINED_FLOPS * (2 if name.endswith("fp8") else 1)
+            if bound := record["flops"] / peak or reading:
                 shares[f"{run}: {name}"] = 100 * bound / record["seconds"]["ours"]
     axes.figure.set_figheight(1 + 0.22 * len(shares))
     axes.barh(list(shares), list(shares.values()))

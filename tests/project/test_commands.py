@@ -226,5 +226,5 @@ def test_the_notebook_runs(tmp_path):
     result = python("-c", code, notebook, "--output", executed, cwd=tmp_path)
     assert result.returncode == 0, result.stderr
     assert (
-        executed.read_text().count('"image/png"') == notebook.read_text().count('"image/png"') == 7
+        executed.read_text().count('"image/png"') == notebook.read_text().count('"image/png"') == 11
     )
