@@ -1,5 +1,6 @@
 """Options and fixtures. Tests that need a GPU skip, visibly, where there is none."""
 
+import gc
 import os
 import shutil
 
@@ -55,6 +56,23 @@ def kernels(request):
     """Every kernel family."""
     with request.param.activate():
         yield request.param
+
+
+@pytest.fixture
+def optimized():
+    """For long sums, which run up to ten times slower under the quick level's settings."""
+    before = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)
+
+
+@pytest.fixture
+def frozen_heap():
+    """Checking for leaked tracers collects garbage often. This spares it all older objects."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture

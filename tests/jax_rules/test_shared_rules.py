@@ -115,6 +115,7 @@ def check_vmap(operation, shared):
 
 
 @every_operation()
+@pytest.mark.usefixtures("frozen_heap")
 def test_strict_settings_change_nothing(operation):
     arrays, want = operation.arrays(), on_one_device(operation)
     with (

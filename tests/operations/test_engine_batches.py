@@ -43,6 +43,7 @@ def test_attention(backend, sequences, pattern):
 @pytest.mark.parametrize("format", [None, "e4m3"])
 @pytest.mark.parametrize(("heads", "top_k"), [(1, 4), (4, 17), (5, 16), (16, 3), (20, 3)])
 @pytest.mark.parametrize("sequences", [MIX, ALL_DECODE], ids=["mix", "decode"])
+@pytest.mark.usefixtures("optimized")
 def test_block_selection(backend, sequences, heads, top_k, format):
     pools, table, case = paginate(index_case(heads, **packed(sequences)), 32, holes=0.1)
     pool = pools[0].astype(jax.numpy.float8_e4m3fn) if format else pools[0]

@@ -155,6 +155,7 @@ def assert_near_rounding(got, want, baseline):
 
 @pytest.mark.parametrize("dense", [False, True])
 @pytest.mark.parametrize("factor", [2.0**-17, 2.0**-20])
+@pytest.mark.usefixtures("optimized")
 def test_the_mean_of_the_loss_in_float16(backend, monkeypatch, dense, factor):
     """The first factor is that of 32,768 tokens and four heads."""
     monkeypatch.setattr("jax_sparse_attn._api.indexer_loss.DENSE_RANGE", 1)

@@ -121,6 +121,7 @@ def test_a_block_may_outgrow_the_keys(backend, block_size):
 
 @pytest.mark.parametrize("queries", [2, 70])
 @pytest.mark.parametrize(("block_size", "top_k"), [(192, 5), (256, 41), (4096, 3), (64, 201)])
+@pytest.mark.usefixtures("optimized")
 def test_selecting_large_blocks_and_long_lists(backend, block_size, top_k, queries):
     lengths = {"key_value_seq_lengths": [14_001, 3 * block_size - 60], "is_causal": True}
     case = index_case(batch=2, queries=queries, keys=14_100, block_size=block_size, **lengths)

@@ -37,6 +37,7 @@ def test_layouts(backend, layout, block_size):
 @pytest.mark.parametrize(("top_k", "heads"), [(1, 1), (17, 200), (32, 4), (33, 5), (128, 2)])
 @pytest.mark.parametrize("budget", [160_000, 200_000, 2 << 30])
 @pytest.mark.parametrize("queries", [3, 17])
+@pytest.mark.usefixtures("optimized")
 def test_list_lengths_with_and_without_splits(backend, top_k, heads, budget, queries):
     case = index_case(
         heads,
@@ -103,6 +104,7 @@ def test_tensor_scales(backend, scale):
 
 @every_native
 @pytest.mark.parametrize(("batch", "queries"), [(70_000, 1), (1, 70_000)])
+@pytest.mark.usefixtures("optimized")
 def test_grid_limits(backend, batch, queries):
     small = index_case(1, queries=1, keys=129, block_size=64)
     query = jnp.tile(small.query, (batch, queries, 1, 1))

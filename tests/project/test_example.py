@@ -21,6 +21,7 @@ LEAST_RECALL = {"msa": 0.75, "deepseek": 0.6}
 
 
 @every_layer
+@pytest.mark.usefixtures("optimized")
 def test_the_indexer_learns_to_find_the_fact(layer):
     model, plan = train.setting(layer, tiny=True, implementation="reference")
     curve = list(train.train(model, **plan))

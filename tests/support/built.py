@@ -29,5 +29,5 @@ def tool(name):
 
 
 def sass(variant):
-    command = tool("nvdisasm"), "-c", KERNELS[variant].path
+    command = tool("nvdisasm"), "-c", "--no-dataflow", KERNELS[variant].path
     return subprocess.run(command, capture_output=True, text=True, check=True).stdout
