@@ -4,6 +4,7 @@ from typing import Any
 
 from .._kernels.cache.params import PIECE, Pages
 from .._kernels.decode.params import (
+    CLUSTER_ARCHS,
     CLUSTERS,
     MERGED_CHANNELS,
     PARTIAL_BYTES,
@@ -25,7 +26,6 @@ TURN = PIECE * WARPS  # keys
 WAVES = 4  # of long splits, so that the last of them ends soon after the others
 MOST_MERGING = 1 << 17  # threads
 FEW_SPLITS = 16  # of a short list; more would cost the merge what they save
-CLUSTER_ARCHS = ("sm_90a", "sm_100f", "sm_103a")  # those that allow clusters of 16
 CLUSTER_TURNS = 64  # longer lists are worth more CTAs
 
 

@@ -10,6 +10,7 @@ from ..splits.params import Splits
 WARPS = 4
 MERGED, MERGED_CHANNELS = 32, 32  # the splits that a warp takes at a time, and its channels
 CLUSTERS = (16, 8, 4)
+CLUSTER_ARCHS = ("sm_90a", "sm_100f", "sm_103a")  # those that allow clusters of 16
 PARTIAL_BYTES = 512  # of a row, whatever H
 
 

@@ -16,8 +16,8 @@ from ..attention import softmax
 from ..attention.online_softmax import Rows
 from ..hardware import cluster, cta, fragments, ptx
 from ..hardware.fragments import HALVES
-from ..variant import Variant, capability
-from .params import PARTIAL_BYTES, WARPS, AttendDecode
+from ..variant import Variant
+from .params import CLUSTER_ARCHS, PARTIAL_BYTES, WARPS, AttendDecode
 from .work_items import WorkItem
 
 Join = Callable[[Float32, Callable[..., Float32]], Float32]
@@ -54,7 +54,7 @@ class Results(ptx.Static):
     def __init__(self, variant: Variant, value_channels: int) -> None:
         assert variant.dtype and variant.head_dim
         self.dtype, self.head_dim = ptx.DTYPES[variant.dtype], variant.head_dim
-        self.value_channels, self.has_clusters = value_channels, capability(variant.arch) >= 90
+        self.value_channels, self.has_clusters = value_channels, variant.arch in CLUSTER_ARCHS
         self.row_bytes = 4 * self.head_dim + 16
         self.tile_bytes = 16 * self.row_bytes
         self.inbox_at = WARPS * self.tile_bytes
