@@ -11,7 +11,7 @@ from .gradients import pairs
 from .gradients.cotangents import boosts_for_attention
 from .gradients.pair_schedule import PairCosts, make_pair_schedule
 from .gradients.row_work import has_row_work, row_work
-from .gradients.rows import RowKernels, Rows, round_params
+from .gradients.rows import RowKernels, Rows, as_scheduled, round_params
 from .narrow import stored_format
 from .problem import describe
 from .runtime.program import Program
@@ -68,7 +68,8 @@ def gradients(
     inside = has_row_work(target, schedule)
     sums = key_rows, ("key_sums", "value_sums"), inside
     for rows, plan in pairs.plan_chunks(program, target, schedule, schedule.deterministic, *sums):
-        rounding = rows, at["query_sums"], at["d_query"], scale, *factors, schedule
+        rounding = round_params(rows, at["query_sums"], at["d_query"], scale, *factors)
+        rounding = as_scheduled(rounding, at, schedule)
         if not inside:
             row_kernels.prepare(rows)
         params = AttendBackward(
@@ -84,12 +85,12 @@ def gradients(
             scale_log2=scale * LOG2_E,
             scale_factor=at.get("scale_factor"),
             boosts=at.get("boosts"),
-            row_work=row_work(at, schedule, rows, round_params(at, *rounding), inside),
+            row_work=row_work(at, schedule, rows, rounding, inside),
         )
         program.launch(attend, plan.l2_group_count * plan.l2_group_work_items, params)
         if not inside:
-            row_kernels.round(*rounding)
-    row_kernels.round(key_rows, at["key_sums"], at["d_key"], scale, *factors)
-    row_kernels.round(key_rows, at["value_sums"], at["d_value"])
+            row_kernels.round(rounding)
+    row_kernels.round(round_params(key_rows, at["key_sums"], at["d_key"], scale, *factors))
+    row_kernels.round(round_params(key_rows, at["value_sums"], at["d_value"]))
     outputs = program.call()
     return others | {name: outputs[f"d_{name}"] for name in shapes}

@@ -18,7 +18,7 @@ from .calls import LOG2_E, Arrays, check_scale, present
 from .gradients import pairs
 from .gradients.cotangents import scale_for_loss
 from .gradients.pair_schedule import PairCosts, PairSchedule, make_pair_schedule
-from .gradients.rows import RowKernels, Rows
+from .gradients.rows import RowKernels, Rows, as_scheduled, round_params
 from .problem import describe
 from .runtime.program import Program
 from .runtime.target import Unsupported, find_target
@@ -139,9 +139,10 @@ def gradients(arrays: Arrays, config: Config, **options: Any) -> Arrays:
     at, row_kernels = program.places, RowKernels(program, call.target, query.dtype.name)
     factors = scale, at.get("index_scale_factor"), at.get("row_factors")
     for rows in call.launch_chunks(program):
-        row_kernels.round(rows, at["query_sums"], at["d_index_query"], *factors, call.schedule)
+        rounding = round_params(rows, at["query_sums"], at["d_index_query"], *factors)
+        row_kernels.round(as_scheduled(rounding, at, call.schedule))
     key_kernels = RowKernels(program, call.target, key_dtype.name)
-    key_kernels.round(key_rows, at["key_sums"], at["d_index_key"], *factors)
+    key_kernels.round(round_params(key_rows, at["key_sums"], at["d_index_key"], *factors))
     results = program.call()
     d_key = results["d_index_key"].sum(2, keepdims=True).astype(query.dtype)
     d_weights = {"weights": results["losses"].sum(-1) * d_loss} if is_weighted else {}

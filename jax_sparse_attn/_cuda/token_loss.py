@@ -11,7 +11,7 @@ from .._base.config import Config
 from .._kernels.token_loss.params import MAX_HEADS, Entries
 from .calls import Arrays, check_limits, present
 from .gradients.cotangents import scale_for_token_loss
-from .gradients.rows import RowKernels, Rows
+from .gradients.rows import RowKernels, Rows, round_params
 from .runtime.installed import Kernel
 from .runtime.program import Place, Program
 from .runtime.target import Unsupported, find_target
@@ -100,7 +100,7 @@ def gradients(arrays: Arrays, config: Config, *, index_dtype: Any) -> Arrays:
     program.zero(at["key_sums"], key_rows.sum_bytes)
     program.launch(kernel, arrays["top_k_lengths"].size, params)
     row_kernels = RowKernels(program, find_target(config), query.dtype.name)
-    row_kernels.round(key_rows, at["key_sums"], at["d_key"])
+    row_kernels.round(round_params(key_rows, at["key_sums"], at["d_key"]))
     called = program.call()
     d_query = called["d_query"].astype(query.dtype)
     return {"index_query": d_query, "index_key": called["d_key"], "weights": called["d_weights"]}

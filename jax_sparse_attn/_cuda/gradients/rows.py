@@ -1,7 +1,7 @@
 """Launch the kernels that work row by row, before and after a gradient kernel."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ..._kernels.gradients.params import PrepareRows, RoundGradients
 from ..runtime.program import Place, Program
@@ -36,28 +36,37 @@ def prepare_params(at: Mapping[str, Place], rows: Rows) -> PrepareRows:
 
 
 def round_params(
-    at: Mapping[str, Place],
     rows: Rows,
     sums: Place,
     gradient: Place,
     scale: float = 1.0,
     scale_factor: Place | None = None,
     row_factors: Place | None = None,
-    schedule: PairSchedule | None = None,
 ) -> RoundGradients:
-    """The sums of queries lie as their `schedule` says."""
-    per_entry = bool(schedule and schedule.deterministic)
+    """For one set of float32 sums."""
     return RoundGradients(
         sums,
         gradient,
-        at["places"] if per_entry else None,
+        None,
         *rows,
-        parts=schedule.parts if schedule else 1,
-        deterministic=per_entry,
-        rounded_sums=bool(schedule and schedule.costs.rounds_pairs),
+        parts=1,
+        deterministic=False,
+        rounded_sums=False,
         scale=scale,
         scale_factor=scale_factor,
         row_factors=row_factors,
+    )
+
+
+def as_scheduled(
+    params: RoundGradients, at: Mapping[str, Place], schedule: PairSchedule
+) -> RoundGradients:
+    """For the sums of queries, of which each pair may have its own."""
+    return params._replace(
+        places=at["places"] if schedule.deterministic else None,
+        parts=schedule.parts,
+        deterministic=schedule.deterministic,
+        rounded_sums=schedule.costs.rounds_pairs,
     )
 
 
@@ -71,8 +80,8 @@ class RowKernels:
         kernel = self._target.kernel("prepare_rows", dtype=self._dtype)
         self._program.launch_threads(kernel, 8 * rows.slots * rows.group, params)
 
-    def round(self, rows: Rows, *arguments: Any, **options: Any) -> None:
-        """Turn sums into a gradient. The arguments are those of `round_params`."""
-        params = round_params(self._program.places, rows, *arguments, **options)
+    def round(self, params: RoundGradients) -> None:
+        """Turn sums into a gradient."""
         kernel = self._target.kernel("round_gradients", dtype=self._dtype)
-        self._program.launch_threads(kernel, rows.slots * rows.group * rows.head_dim // 16, params)
+        threads = params.slots * params.group * params.head_dim // 16
+        self._program.launch_threads(kernel, threads, params)

@@ -26,7 +26,7 @@ from ..._kernels.token_sparse.params import (
 from ..._kernels.variant import PORTABLE, SM90
 from ..calls import Arrays, check_budget, check_limits, float_sinks, present, sinks_gradient
 from ..gradients.cotangents import boosts_for_attention
-from ..gradients.rows import RowKernels, Rows
+from ..gradients.rows import RowKernels, Rows, round_params
 from ..runtime.program import Place, Program
 from ..runtime.target import Target, Unsupported
 from ..runtime.workspace import ALIGNMENT, ceil_div, even_share, lay_out, scratch
@@ -175,6 +175,7 @@ def gradients(arrays: Arrays, config: Config, **options: Any) -> Arrays:
             program.launch_threads(target.kernel("add_entries"), 32 << OWNER_BITS, add)
     # As heads of 16 channels, whose pairs share a line, the sums have that kernel's layout.
     key_rows = Rows(0, rows, keys * problem.kv_heads, 1, width // 16, 16)
-    row_kernels.round(key_rows, at["key_sums"], at["d_rows"], row_factors=params.row_factors)
+    rounding = round_params(key_rows, at["key_sums"], at["d_rows"], row_factors=params.row_factors)
+    row_kernels.round(rounding)
     outputs = program.call()
     return others | _parted(problem, outputs["d_rows"]) | {"query": outputs["d_query"]}
