@@ -77,7 +77,7 @@ _NARROW_VARIANTS = {
 }
 # Where the portable family's variants differ.
 _PORTABLE_VARIANTS = {
-    "attend_tokens": [x | _ANY_FORMAT for x in _TOKENS + _SEPARATE_VALUES],
+    "attend_tokens": _TOKENS + [x | _ANY_FORMAT for x in _TOKENS + _SEPARATE_VALUES],
     "token_slopes": _TOKENS + _SEPARATE_VALUES,
     "token_keys": _TOKENS + _SEPARATE_VALUES,
 }

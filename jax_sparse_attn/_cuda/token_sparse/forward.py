@@ -16,7 +16,6 @@ from ..._kernels.token_sparse.params import (
     Pieces,
     Tokens,
 )
-from ..._kernels.variant import PORTABLE
 from ...reference.cache import PARTS
 from ..calls import Arrays, attention_results, no_attention, positive_scale, present
 from ..runtime.installed import Kernel
@@ -42,7 +41,7 @@ def attend(arrays: Arrays, config: Config, *, scale: float, **options: Any) -> l
     query, positive = positive_scale(arrays["query"], scale)
     problem = Problem(arrays, scale=positive, **options)
     target, shape = problem.target(config), (*query.shape[:3], problem.value_dim)
-    cache = ANY_FORMAT if problem.quantized or target.family == PORTABLE else None
+    cache = ANY_FORMAT if problem.quantized or "value" in arrays else None
     kernel = target.kernel("attend_tokens", cache=cache, **problem.features())
     if problem.is_empty:
         output, lse = no_attention(shape, query.dtype)

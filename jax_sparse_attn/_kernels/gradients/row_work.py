@@ -84,7 +84,7 @@ class Staging(ptx.Static):
     def fetch(self, condition: Boolean, source: Int64) -> Int32:
         """Start copying 16 bytes for this thread alone, and return where they will be."""
         target, self._count = self._first + 512 * self._count, self._count + 1
-        ptx.stream_async_if(condition, target, source)
+        ptx.copy_with_priority_if(condition, target, source, "evict_first")
         return target
 
     def wait(self) -> None:

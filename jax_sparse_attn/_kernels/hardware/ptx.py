@@ -183,10 +183,10 @@ def copy_async_if(
     asm(f"{{ .reg .pred p; setp.eq.b32 p, $0, 0; {copy} }}", condition, shared, source)
 
 
-def stream_async_if(condition: Any, shared: Int32, source: Int64) -> None:
-    """`copy_async_if` for 16 bytes that are read once, and so are the first to leave L2."""
+def copy_with_priority_if(condition: Any, shared: Int32, source: Int64, priority: str) -> None:
+    """`copy_async_if` for 16 bytes, with a priority for leaving L2 such as "evict_first"."""
     copy = "cp.async.cg.shared.global.L2::cache_hint [$1], [$2], 16, p, policy;"
-    policy = ".reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;"
+    policy = f".reg .b64 policy; createpolicy.fractional.L2::{priority}.b64 policy;"
     asm(f"{{ .reg .pred p; {policy} setp.eq.b32 p, $0, 0; {copy} }}", condition, shared, source)
 
 

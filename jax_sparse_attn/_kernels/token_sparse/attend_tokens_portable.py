@@ -5,7 +5,7 @@ In Q @ K.T a warp has half of the chunk's tokens and half of the channels.
 
 from typing import NamedTuple
 
-from cutlass import Int32, cute, range_constexpr
+from cutlass import Constexpr, Int32, cute, range_constexpr
 
 from ..hardware import cta, fragments
 from . import token_softmax
@@ -32,10 +32,19 @@ class Kernel(PortableKernel):
         return State(query, rows, self.empty_sums(self.channels.value_dim))
 
     @cute.jit
-    def step(self, p: Tokens, state: State, base: Int32, tile: Int32, words: list[Int32]) -> None:
+    def step(
+        self,
+        p: Tokens,
+        state: State,
+        base: Int32,
+        tile: Int32,
+        words: list[Int32],
+        go_on: Constexpr,
+    ) -> None:
         warp = cta.warp_number()
         self.swap_products(base, state.query, tile + 128 * 16 * (warp >> 1), warp & 1)
         scores, acc_o = as_accumulator(self.pair_sum(base, 0) + self.pair_sum(base, 1)), state.acc_o
+        go_on()
         factors = state.rows.step(p, scores, words[0])
         if cute.arch.vote_any_sync((factors[0] != 1.0) | (factors[1] != 1.0)):
             for i in range_constexpr(16 * len(acc_o)):

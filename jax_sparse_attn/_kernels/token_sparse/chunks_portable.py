@@ -6,10 +6,11 @@ over chunks, warp w has the 32 channels from 32 * w on of each 128.
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import cutlass
-from cutlass import Float32, Int32, Int64, const_expr, cute
+from cutlass import Constexpr, Float32, Int32, Int64, const_expr, cute
 
 from ..hardware import cta, fragments, mma, ptx
 from ..hardware.swizzle import chunk_offset
@@ -17,7 +18,7 @@ from ..variant import Variant
 from . import lists, token_softmax, work_items
 from .dequantize import PANEL_BYTES
 from .params import CHUNK, FEW_HEADS, Tokens
-from .stages import TokenKernel
+from .stages import Halves, TokenKernel
 from .work_items import WorkItem
 
 # Of shared memory for each CTA, where two share a large SM, and for the only one of a small SM.
@@ -53,6 +54,11 @@ class PortableKernel(TokenKernel):
         self.words_at = self.swap_at + self.swap_bytes
         self.shared_bytes = self.words_at + 8 * self.stages
         self.ctas_per_sm = 3 if self.head_dim == 128 else 2
+        self.copy_listed = partial(ptx.copy_async_if, hint=".L2::128B")
+        # A burst of copies holds up both CTAs' reads of shared memory. With a stage to spare, half
+        # of them wait for the softmax, which reads none.
+        staggers = self.is_forward and self.stages > 2 and not self.quantized
+        self.late_halves = (16,) if staggers else ()
 
     def request_heads(self, p: Tokens, work_item: WorkItem, tile: Int32) -> None:
         raise NotImplementedError
@@ -61,8 +67,13 @@ class PortableKernel(TokenKernel):
         """Return the state that the next two take. The stage at `tile` holds the heads."""
         raise NotImplementedError
 
-    def step(self, p: Tokens, state: Any, base: Int32, tile: Int32, words: list[Int32]) -> None:
-        """`words` say which entries count, and where in the list the chunk starts."""
+    def step(
+        self, p: Tokens, state: Any, base: Int32, tile: Int32, words: list[Int32], go_on: Constexpr
+    ) -> None:
+        """`words` say which entries count, and where in the list the chunk starts.
+
+        Call `go_on()` once, just before the exponentials.
+        """
         raise NotImplementedError
 
     def finish(self, p: Tokens, state: Any, work_item: WorkItem) -> None:
@@ -76,18 +87,27 @@ class PortableKernel(TokenKernel):
             self.walk(self.narrowed(p), index, base)
             cute.arch.sync_threads()
 
+    def copy(self, p: Tokens, at: Cursor, base: Int32, turn: Int32, halves: Halves) -> None:
+        tile = base + ptx.divide(turn, self.stages)[1] * self.stage_bytes
+        self.copy_tokens(p, lists.in_extra(p, at.chunk.first), at.row.number(), tile, None, halves)
+
+    @cute.jit
+    def finish_fetch(self, p: Tokens, at: Cursor, base: Int32, turn: Int32) -> None:
+        if const_expr(self.late_halves != ()):
+            if at.chunk.first >= 0:
+                self.copy(p, at, base, turn, self.late_halves)
+        cute.arch.cp_async_commit_group()
+
     @cute.jit
     def fetch(self, p: Tokens, listed: lists.List, at: Cursor, base: Int32, turn: Int32) -> Cursor:
         """Start copying any chunk, and looking up the next one's rows and the entries after it."""
         stage = ptx.divide(turn, self.stages)[1]
         chunk, is_extra = at.chunk, lists.in_extra(p, at.chunk.first)
         if chunk.first >= 0:
-            sources = at.row.number()
-            self.copy_tokens(p, is_extra, sources, base + stage * self.stage_bytes, None)
-            counted = cute.arch.vote_ballot_sync(sources >= 0)
+            self.copy(p, at, base, turn, (0, 16)[: 2 - len(self.late_halves)])
+            counted = cute.arch.vote_ballot_sync(at.row.number() >= 0)
             ptx.store_shared(base + self.words_at + 8 * stage, [counted, chunk.first])
             chunk = lists.next_chunk(p, listed, chunk, at.following)
-        cute.arch.cp_async_commit_group()
         counts = at.chunks + Int32(at.chunk.first >= 0), at.extra_chunks + Int32(is_extra)
         return Cursor(chunk, lists.find_row(p, listed, chunk), chunk.read_next(), *counts)
 
@@ -100,7 +120,9 @@ class PortableKernel(TokenKernel):
         scales, (listed, chunk) = self.tensor_scales(p), lists.begin(p, work_item)
         at = Cursor(chunk, lists.find_row(p, listed, chunk), chunk.read_next(), Int32(0), Int32(0))
         for turn in cutlass.range(self.stages - 1, unroll=1):
-            at = self.fetch(p, listed, at, base, turn)
+            following = self.fetch(p, listed, at, base, turn)
+            self.finish_fetch(p, at, base, turn)
+            at = following
         cute.arch.cp_async_wait_group(self.stages - 1)
         cute.arch.sync_threads()
         state, done = self.begin(p, index, last_stage), Int32(0)
@@ -112,8 +134,11 @@ class PortableKernel(TokenKernel):
                 if p.cache.key.format | p.extra.key.format | p.value.format != 0:
                     self.dequantize(p, done < at.extra_chunks, scales, tile, None)
             cute.arch.sync_threads()
-            at = self.fetch(p, listed, at, base, done + self.stages - 1)
-            self.step(p, state, base, tile, ptx.load_shared(base + self.words_at + 8 * stage, 2))
+            following = self.fetch(p, listed, at, base, done + self.stages - 1)
+            words = ptx.load_shared(base + self.words_at + 8 * stage, 2)
+            go_on = partial(self.finish_fetch, p, at, base, done + self.stages - 1)
+            self.step(p, state, base, tile, words, go_on)
+            at = following
             done += 1
         self.finish(p, state, work_item)
 

@@ -12,6 +12,7 @@ from ..hardware import ptx
 from .params import CHUNK, SPAN_BYTES, Source, Tokens
 from .work_items import WorkItem
 
+PREFETCHED = 2048  # entries
 SEARCHED = 8  # chunks at a time, in the search for an entry that counts
 
 
@@ -61,7 +62,8 @@ def prefetch(p: Tokens, work_item: WorkItem) -> None:
     """A chunk is published only once the next one's entries are known, so bring those to L2."""
     place = work_item.first + CHUNK * ptx.fresh("laneid")
     address, stop = entries_at(p, work_item.token, place)
-    ptx.prefetch_if(place < stop, address + 4 * Int64(place))
+    for ahead in range(0, PREFETCHED, 32 * CHUNK):
+        ptx.prefetch_if(place + ahead < stop, address + 4 * Int64(place) + 4 * ahead)
     ptx.prefetch_if(True, _span_address(p, work_item))
 
 

@@ -4,6 +4,9 @@ Its rows are query heads, or a chunk's tokens. A warpgroup fills it, eight threa
 that do not count become zeros and are never read.
 """
 
+from collections.abc import Callable
+from functools import partial
+
 from cutlass import Boolean, Float32, Int32, Int64, const_expr, cute, range_constexpr
 
 from ..hardware import ptx
@@ -15,14 +18,16 @@ from .dequantize import Dequantizer, Job, Partner, own_rows
 from .params import ANY_FORMAT, CHUNK, HEADS, Channels, Stored, Tokens
 from .work_items import WorkItem
 
+Halves = tuple[int, ...]  # of a stage, by their first rows
 
-def copy_rows(
-    array: Int64, row: Int32, width: int, target: Int32, panel_rows: int, panels: int
+
+def copy_row(
+    array: Int64, row: Int32, width: int, target: Int32, panel_rows: int, copy: Callable[..., None]
 ) -> None:
-    """Eight threads start copying `panels` of a row of `width` channels, or zeros for -1."""
+    """Eight threads start copying a row of `width` channels, or zeros for -1."""
     source = array + Int64(row) * (2 * width)
-    for panel in range(panels):
-        ptx.copy_async_if(row >= 0, target + 128 * panel_rows * panel, source + 128 * panel)
+    for panel in range(width // 64):
+        copy(row >= 0, target + 128 * panel_rows * panel, source + 128 * panel)
 
 
 def _my_row() -> tuple[Int32, Int32]:
@@ -42,9 +47,14 @@ class TokenKernel(ptx.Static):
         self.stage_bytes = 2 * CHUNK * self.channels.width
         self.dequantizer = Dequantizer(self.dtype, self.head_dim, capability(variant.arch) >= 89)
         self.arrays = self.channels.width // self.head_dim  # keys, and any separate values
-        # ptxas can botch the hint (docs/kernels.md), and only these cubins are all checked and run.
-        streams = variant.family == SM90  # it keeps the keys, or their sums, in L2
-        self.copy_once = ptx.stream_async_if if streams else ptx.copy_async_if
+        self.copy_once: Callable[..., None] = ptx.copy_async_if
+        self.copy_listed: Callable[..., None] = ptx.copy_async_if
+        # Priorities keep more of the keys, or of their sums, in L2. ptxas can botch them
+        # (docs/kernels.md), and only these cubins are all checked and run.
+        if variant.family == SM90:
+            self.copy_once = partial(ptx.copy_with_priority_if, priority="evict_first")
+            if self.is_forward and not self.quantized:
+                self.copy_listed = partial(ptx.copy_with_priority_if, priority="evict_unchanged")
         self.workspace = Workspace(self.dtype, self.heads)
 
     def locate(self, p: Tokens, index: Int32) -> WorkItem:
@@ -61,9 +71,8 @@ class TokenKernel(ptx.Static):
         row, chunk = _my_row()
         for head in heads[::16]:
             target = tile + chunk_offset(CHUNK, row, chunk) + 128 * (head - heads.start)
-            source = array + 16 * chunk + Int64(index := work_item.row(p, head + row)) * (2 * width)
-            for i in range(width // 64):
-                self.copy_once(index >= 0, target + 128 * CHUNK * i, source + 128 * i)
+            source = work_item.row(p, head + row)
+            copy_row(array + 16 * chunk, source, width, target, CHUNK, self.copy_once)
 
     def read_heads(self, tile: Int32, first_row: Int32, channels: range) -> list[Int32]:
         """A warp tile as a left operand."""
@@ -78,13 +87,13 @@ class TokenKernel(ptx.Static):
         """Keys or values, and their part of a stage."""
         return p.value if i else lists.source(p, is_extra).key, tile + 2 * CHUNK * self.head_dim * i
 
-    def _copy_plain(self, stored: Stored, sources: Int32, tile: Int32) -> None:
+    def _copy_plain(self, stored: Stored, sources: Int32, tile: Int32, halves: Halves) -> None:
         row, chunk = _my_row()
-        for i in (0, 16):
+        for i in halves:
             target = tile + chunk_offset(CHUNK, row, chunk) + 128 * i
             source = cute.arch.shuffle_sync(sources, row + i)
-            panels = self.head_dim // 64
-            copy_rows(stored.data + 16 * chunk, source, self.head_dim, target, CHUNK, panels)
+            array = stored.data + 16 * chunk
+            copy_row(array, source, self.head_dim, target, CHUNK, self.copy_listed)
 
     @cute.jit
     def _copy_quantized(
@@ -102,15 +111,21 @@ class TokenKernel(ptx.Static):
 
     @cute.jit
     def copy_tokens(
-        self, p: Tokens, is_extra: Boolean, sources: Int32, tile: Int32, partner: Partner | None
+        self,
+        p: Tokens,
+        is_extra: Boolean,
+        sources: Int32,
+        tile: Int32,
+        partner: Partner | None,
+        halves: Halves = (0, 16),
     ) -> None:
-        """Start copying a chunk. Lane i names the source of row i."""
+        """Start copying a chunk, or `halves` of a 16-bit one. Lane i names the source of row i."""
         for i in range_constexpr(self.arrays):
             stored, part = self._array(p, is_extra, i, tile)
             if const_expr(i):
                 sources += ptx.select(sources < 0, 0, ptx.load_optional(stored.first_row, 0))
             if const_expr(not self.quantized) or stored.format == 0:
-                self._copy_plain(stored, sources, part)
+                self._copy_plain(stored, sources, part, halves)
             else:
                 self._copy_quantized(stored, sources, part, partner)
 

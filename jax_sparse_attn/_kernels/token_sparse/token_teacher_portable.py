@@ -10,7 +10,7 @@ from ..hardware import cta, fragments, mma, ptx
 from ..variant import Variant
 from . import lists, teacher, work_items
 from .params import CHUNK, HEADS, Tokens
-from .stages import TokenKernel, copy_rows
+from .stages import TokenKernel, copy_row
 from .work_items import WorkItem
 
 
@@ -42,9 +42,7 @@ class Kernel(TokenKernel):
             cute.arch.shuffle_sync(source, row),
             self.tile(base, entry).element(row, 8 * vector),
         )
-        copy_rows(
-            p.cache.key.data + 16 * vector, mine, self.head_dim, target, 1, self.head_dim // 64
-        )
+        copy_row(p.cache.key.data + 16 * vector, mine, self.head_dim, target, 1, self.copy_listed)
         cute.arch.cp_async_commit_group()
         return cute.arch.vote_ballot_sync(source >= 0)
 
