@@ -150,8 +150,7 @@ class Kernel(FedKernel):
             rows, last, held = token_softmax.empty_token_rows(), Boolean(False), Boolean(False)
             turn += 2
             while ~last:
-                shared.feed.pipeline.wait_full(turn)
-                ptx.fence_async_proxy()
+                shared.feed.await_chunk(turn)
                 counted, last = shared.feed.read(turn)
                 scores = self.start_scores(shared, turn, query, sent - 1, held)
                 shared.weight_pipeline.wait_empty(sent)

@@ -41,6 +41,11 @@ class Feed(NamedTuple):
         if self.partner_offset is not None:
             cluster.arrive_at_partner(self.partner_offset, self.pipeline.empty(turn), arrivals)
 
+    def await_chunk(self, turn: Int32) -> None:
+        """For the tensor cores to read."""
+        self.pipeline.wait_full(turn)
+        ptx.fence_async_proxy()
+
     def read_words(self, turn: Int32) -> tuple[Int32, Int32]:
         counted, following = ptx.load_shared(self.words + 8 * self.pipeline.stage(turn), 2)
         return counted, cute.arch.make_warp_uniform(following)

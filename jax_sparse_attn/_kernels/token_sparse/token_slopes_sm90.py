@@ -89,7 +89,7 @@ class Kernel(FedKernel):
             start = self.workspace.address(p, index, Int32(0), first_row)
             entry = Int32(0)
             turn += 4
-            self.await_chunk(feed, turn)
+            feed.await_chunk(turn)
             while entry >= 0:
                 products = fragments.accumulator(CHUNK)
                 wgmma.start(products, held, self.chunk(feed, turn, 0, width))
@@ -98,7 +98,7 @@ class Kernel(FedKernel):
                 wgmma.wait()
                 feed.pipeline.release(turn)
                 if entry >= 0:  # here, or the fence would wait for this chunk's stores
-                    self.await_chunk(feed, turn + 1)
+                    feed.await_chunk(turn + 1)
                 mine = (
                     feed.tiles
                     + STAGES * self.stage_bytes
@@ -114,10 +114,6 @@ class Kernel(FedKernel):
                     self.workspace.write_d_scores(p, target, weights, products, statistics)
                 turn += 1
                 sent += 1
-
-    def await_chunk(self, feed: Feed, turn: Int32) -> None:
-        feed.pipeline.wait_full(turn)
-        ptx.fence_async_proxy()
 
     def send(self, weights: cute.Tensor, pipeline: Pipeline, turn: Int32, mine: Int32) -> None:
         words = fragments.round_weights(weights, self.dtype)
