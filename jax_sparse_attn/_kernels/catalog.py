@@ -75,7 +75,7 @@ _NARROW_VARIANTS = {
     | dict.fromkeys(("score_blocks", "score_tokens"), scoring)
     for family, scoring in ((SM100, _FP8_SELECT + _FP4_SELECT), (SM90, _FP8_SELECT))
 }
-# Where the portable family's variants differ.
+# Where the portable family's variants differ. With separate values, a 16-bit variant is slower.
 _PORTABLE_VARIANTS = {
     "attend_tokens": _TOKENS + [x | _ANY_FORMAT for x in _TOKENS + _SEPARATE_VALUES],
     "token_slopes": _TOKENS + _SEPARATE_VALUES,

@@ -54,6 +54,7 @@ class PortableKernel(TokenKernel):
         self.words_at = self.swap_at + self.swap_bytes
         self.shared_bytes = self.words_at + 8 * self.stages
         self.ctas_per_sm = 3 if self.head_dim == 128 else 2
+        # ptxas adds this hint to some variants unasked, so all get it.
         self.copy_listed = partial(ptx.copy_async_if, hint=".L2::128B")
         # A burst of copies holds up both CTAs' reads of shared memory. With a stage to spare, half
         # of them wait for the softmax, which reads none.
@@ -93,6 +94,7 @@ class PortableKernel(TokenKernel):
 
     @cute.jit
     def finish_fetch(self, p: Tokens, at: Cursor, base: Int32, turn: Int32) -> None:
+        """Call after each `fetch`, with the cursor that it was given."""
         if const_expr(self.late_halves != ()):
             if at.chunk.first >= 0:
                 self.copy(p, at, base, turn, self.late_halves)
