@@ -7,7 +7,7 @@ warps 8-11   gather (producer.py)
 import cutlass
 from cutlass import Int32, cute
 
-from ..hardware import cta, fragments, ptx, wgmma
+from ..hardware import cta, fragments, wgmma
 from ..hardware.cta import WARPGROUP
 from ..hardware.shared_layout import SharedLayout
 from ..variant import Variant
