@@ -28,6 +28,21 @@ def swizzled_tile(
     return cute.make_tensor(cute.recast_ptr(pointer, cute.make_swizzle(3, 4, 3), dtype), layout)
 
 
+def half_panel(dtype: Any, address: Int32, rows: int) -> cute.Tensor:
+    """[rows, 32], with a swizzle of its own for rows of 64 bytes."""
+    layout = cute.make_layout(((8, rows // 8), (32, 1)), stride=((32, 256), (1, 0)))
+    pointer = cute.make_ptr(dtype, address, AddressSpace.smem, assumed_align=512)
+    return cute.make_tensor(cute.recast_ptr(pointer, cute.make_swizzle(2, 4, 3), dtype), layout)
+
+
+def store_half_panel(tile: Int32, first_row: Int32, words: Sequence[Int32]) -> None:
+    """Write a warp tile, given as a left operand."""
+    lane = cute.arch.lane_idx()
+    offset = 64 * (first_row + (lane & 15)) + 16 * ((lane >> 4 ^ lane >> 1) & 3)
+    for i in range(2):
+        ptx.store_matrices(tile + (offset ^ 32 * i), words[4 * i : 4 * i + 4])
+
+
 def transposed(tile: cute.Tensor) -> cute.Tensor:
     return cute.make_tensor(tile.iterator, cute.select(tile.layout, [1, 0]))
 

@@ -10,9 +10,16 @@ from .swizzle import major_mode
 
 
 def start(
-    result: cute.Tensor, a: cute.Tensor | Sequence[Int32], b: cute.Tensor, accumulate: bool = False
+    result: cute.Tensor,
+    a: cute.Tensor | Sequence[Int32],
+    b: cute.Tensor,
+    accumulate: bool = False,
+    depth: range | None = None,
 ) -> None:
-    """Start `result` (+)= a @ b.T. `b` is a tile or a transposed one; `a` may also be registers."""
+    """Start `result` (+)= a @ b.T. `b` is a tile or a transposed one; `a` may also be registers.
+
+    With `depth`, only those columns of both count.
+    """
     in_shared, dtype = isinstance(a, cute.Tensor), b.element_type
     source = warpgroup.OperandSource.SMEM if in_shared else warpgroup.OperandSource.RMEM
     majors = major_mode(a) if in_shared else OperandMajorMode.K, major_mode(b)
@@ -27,9 +34,10 @@ def start(
         for i, word in enumerate(a):
             words[i] = word
     right = mma.make_fragment_B(mma.get_slice(0).partition_B(b))
+    size, depth = 256 // dtype.width, depth or range(cute.size(b, mode=[1]))
     warpgroup.fence()
-    for k in range(cute.size(right, mode=[2])):
-        mma.set(warpgroup.Field.ACCUMULATE, accumulate or k > 0)
+    for i, k in enumerate(range(depth.start // size, depth.stop // size)):
+        mma.set(warpgroup.Field.ACCUMULATE, accumulate or i > 0)
         cute.gemm(mma, result, left[None, None, k], right[None, None, k], result)
     warpgroup.commit_group()
 

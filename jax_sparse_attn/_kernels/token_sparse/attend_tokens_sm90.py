@@ -11,11 +11,13 @@
     weight_pipeline   a chunk's P, and factors   the softmax   P @ V
 
 The next work item's queries and first chunks pass the softmax warps while the output warps write.
+From a 16-bit cache, the softmax warps start the products of two chunks together.
 
 With a quantized cache, a list's two groups of heads are a cluster. Each fetches and dequantizes
 half of the rows for both.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import cutlass
@@ -25,23 +27,29 @@ from cutlass.memory import SmemAllocator
 from ..hardware import cluster, cta, fragments, ptx, wgmma
 from ..hardware.cta import WARPGROUP
 from ..hardware.pipeline import Pipeline, arrive_as_warp, make_pipeline
-from ..hardware.swizzle import chunk_offset, store_warp_tile, swizzled_tile, transposed
+from ..hardware.swizzle import (
+    chunk_offset,
+    half_panel,
+    store_half_panel,
+    swizzled_tile,
+    transposed,
+)
 from ..variant import Variant
 from . import lists, producer, token_softmax, work_items
 from .params import CHUNK, HEADS, VALUE_DIM, Tokens
 from .producer import FedKernel, Feed
 
 SOFTMAX_WARPS, OUTPUT_WARPS = WARPGROUP, 2 * WARPGROUP
-# By whether the producer dequantizes: stages of weights, and how many share each row of 128 bytes.
-# Sharing costs the softmax warps 3%, but leaves room for a chunk.
-WEIGHT_STAGES = {False: (3, 1), True: (4, 2)}
+WEIGHT_STAGES, WEIGHT_BYTES = 4, 2 * HEADS * CHUNK
+TAIL = 384  # the first of the queries' channels with a place in shared memory
+HANDOVER = 256  # channels into a lap's last product. The output warps take the rest of it to wake
 TILE_BYTES = 224 << 10
 PART = 128  # channels in one product; one of 256 needs more registers than a thread starts with
 PANEL_BYTES = 128 * HEADS
 FACTOR_BYTES = 8 * HEADS  # for each head: before this chunk's product, and for the output
 # By whether the producer dequantizes: channels of the queries that the softmax warps hold, and the
 # registers of those, of the output warps and of the producer.
-REGISTERS = {False: (448, 168, 160, 24), True: (384, 144, 160, 48)}
+REGISTERS = {False: (416, 168, 160, 24), True: (384, 144, 160, 48)}
 
 
 class Shared(NamedTuple):
@@ -51,35 +59,32 @@ class Shared(NamedTuple):
     factors: Int32
     query_tail: Int32
 
-    def weight_tile(self, turn: Int32, sharing: int) -> tuple[Int32, Int32]:
-        """Its panel's address, and its first column there."""
-        panel, half = ptx.divide(self.weight_pipeline.stage(turn), sharing)
-        return self.weights + panel * PANEL_BYTES, CHUNK * half
+    def weight_tile(self, turn: Int32) -> Int32:
+        return self.weights + self.weight_pipeline.stage(turn) * WEIGHT_BYTES
 
     def my_factors(self, turn: Int32, first_row: Int32) -> Int32:
-        quad = (first_row >> 1) + (ptx.fresh("laneid") >> 2)
+        quad = (first_row >> 1) + (cute.arch.lane_idx() >> 2)
         return self.factors + self.weight_pipeline.stage(turn) * FACTOR_BYTES + 16 * quad
 
 
 class Kernel(FedKernel):
-    threads, is_forward = 512, True
+    threads, is_forward, starts_early = 512, True, True
 
     def __init__(self, variant: Variant) -> None:
         super().__init__(variant)
         self.held, *self.registers = REGISTERS[self.quantized]
-        self.tail = self.head_dim - self.held
-        self.weight_stages, self.sharing = weight_stages, _ = WEIGHT_STAGES[self.quantized]
-        self.weight_bytes = weight_stages // self.sharing * PANEL_BYTES
-        panel_bytes = self.weight_bytes + self.tail // 64 * PANEL_BYTES
+        self.tail = self.head_dim - TAIL
+        self.chunks = 1 if self.quantized else 2
+        panel_bytes = WEIGHT_STAGES * WEIGHT_BYTES + self.tail // 64 * PANEL_BYTES
         self.stages = stages = (TILE_BYTES - panel_bytes) // self.stage_bytes
         size = stages * self.stage_bytes + panel_bytes
 
         @cute.struct
         class Storage:
             tiles: cute.struct.Align[cute.struct.MemRange[cutlass.Uint8, size], 1024]
-            factors: cute.struct.MemRange[cutlass.Uint8, weight_stages * FACTOR_BYTES]
+            factors: cute.struct.MemRange[cutlass.Uint8, WEIGHT_STAGES * FACTOR_BYTES]
             words: cute.struct.MemRange[Int64, stages]
-            barriers: cute.struct.MemRange[Int64, 2 * (stages + weight_stages)]
+            barriers: cute.struct.MemRange[Int64, 2 * (stages + WEIGHT_STAGES)]
 
         self.storage, self.shared_bytes = Storage, ptx.struct_bytes(Storage)
 
@@ -100,10 +105,10 @@ class Kernel(FedKernel):
                 storage.words.data_ptr().toint(),
                 offset,
             ),
-            make_pipeline(barriers + 2 * self.stages, self.weight_stages),
+            make_pipeline(barriers + 2 * self.stages, WEIGHT_STAGES),
             weights,
             storage.factors.data_ptr().toint(),
-            weights + self.weight_bytes,
+            weights + WEIGHT_STAGES * WEIGHT_BYTES,
         )
         if cute.arch.thread_idx()[0] == 0:
             shared.feed.pipeline.initialize(readers, producer.GATHERERS)
@@ -132,8 +137,8 @@ class Kernel(FedKernel):
 
     def take_queries(self, shared: Shared, turn: Int32, first_row: Int32) -> list[Int32]:
         tile, lane = self.await_heads(shared.feed, turn, first_row), ptx.fresh("laneid")
-        for k in range(0, self.tail, 16):
-            words = self.read_heads(tile, first_row, range(self.held + k, self.held + k + 1))
+        for k in range(self.held - TAIL, self.tail, 16):
+            words = self.read_heads(tile, first_row, range(TAIL + k, TAIL + k + 1))
             offset = chunk_offset(HEADS, first_row + (lane & 15), k // 8 + (lane >> 4))
             ptx.store_matrices(shared.query_tail + offset, words)
         query = self.read_heads(tile, first_row, range(0, self.held, 16))
@@ -150,37 +155,39 @@ class Kernel(FedKernel):
             rows, last, held = token_softmax.empty_token_rows(), Boolean(False), Boolean(False)
             turn += 2
             while ~last:
-                shared.feed.await_chunk(turn)
-                counted, last = shared.feed.read(turn)
+                shared.feed.await_chunks(turn, self.chunks)
+                words = [shared.feed.read(turn + i) for i in range(self.chunks)]
                 scores = self.start_scores(shared, turn, query, sent - 1, held)
-                shared.weight_pipeline.wait_empty(sent)
+                shared.weight_pipeline.wait_empty(sent + self.chunks - 1)
                 wgmma.wait()
-                factors = rows.step(p, scores, counted)
-                panel, column = shared.weight_tile(sent, self.sharing)
-                store_warp_tile(
-                    panel, first_row, fragments.round_weights(scores, self.dtype), column
-                )
-                ptx.store_shared(shared.my_factors(sent, first_row), factors)
-                if last:
-                    final = rows.finish(p, self.locate(p, index), first_row)
-                    ptx.store_shared(shared.my_factors(sent, first_row) + 8, final)
-                    ptx.fence_async_proxy()
-                    shared.weight_pipeline.publish(sent)
-                held = Boolean(True)
-                turn += 1
-                sent += 1
+                for i in range_constexpr(self.chunks):
+                    if const_expr(i):
+                        shared.weight_pipeline.publish(sent - 1)
+                    factors = rows.step(p, scores[i], words[i][0])
+                    weights = fragments.round_weights(scores[i], self.dtype)
+                    store_half_panel(shared.weight_tile(sent), first_row, weights)
+                    ptx.store_shared(shared.my_factors(sent, first_row), factors)
+                    turn += 1
+                    sent += 1
+                last, held = words[-1][1], Boolean(True)
+            final = rows.finish(p, self.locate(p, index), first_row)
+            ptx.store_shared(shared.my_factors(sent - 1, first_row) + 8, final)
+            shared.weight_pipeline.publish(sent - 1)
 
     def start_scores(
         self, shared: Shared, turn: Int32, query: list[Int32], previous: Int32, held: Boolean
-    ) -> cute.Tensor:
+    ) -> list[cute.Tensor]:
         """The previous weights are held back until here, so that P @ V overlaps the softmax."""
-        scores = fragments.accumulator(CHUNK)
+        scores = [fragments.accumulator(CHUNK) for _ in range(self.chunks)]
         tail = swizzled_tile(self.dtype, shared.query_tail, HEADS, self.tail)
-        wgmma.start(scores, query, self.chunk(shared.feed, turn, 0, self.held))
-        arrive_as_warp(shared.weight_pipeline.full(previous), condition=held)
-        wgmma.start(
-            scores, tail, self.chunk(shared.feed, turn, self.held, self.tail), accumulate=True
-        )
+        not_held = range(self.held - TAIL, self.tail)
+        for i, result in enumerate(scores):
+            keys = partial(self.chunk, shared.feed, turn + i)
+            wgmma.start(result, query, keys(0, self.head_dim), depth=range(HANDOVER))
+            if i == self.chunks - 1:
+                arrive_as_warp(shared.weight_pipeline.full(previous), condition=held)
+            wgmma.start(result, query, keys(0, self.head_dim), True, range(HANDOVER, self.held))
+            wgmma.start(result, tail, keys(TAIL, self.tail), True, not_held)
         return scores
 
     @cute.jit
@@ -192,15 +199,13 @@ class Kernel(FedKernel):
             turn += 2
             while ~last:
                 shared.weight_pipeline.wait_full(received)
+                ptx.fence_async_proxy()  # for the softmax warps, which have less time
                 factors = ptx.load_shared(shared.my_factors(received, first_row), 4, Float32)
-                last = shared.feed.read(turn)[1]
+                last = shared.feed.read(turn)[1] & ((turn + 1) & self.chunks - 1 == 0)
                 if cute.arch.vote_any_sync((factors[0] != 1.0) | (factors[1] != 1.0)):
                     for i in range_constexpr(PART):
                         acc_o[i % 2][i // 2] *= factors[i // 4 % 2]
-                panel, column = shared.weight_tile(received, self.sharing)
-                weights = swizzled_tile(
-                    self.dtype, panel + 2 * column, HEADS, CHUNK, alignment=2 * CHUNK
-                )
+                weights = half_panel(self.dtype, shared.weight_tile(received), HEADS)
                 for i in range_constexpr(2):
                     values = self.chunk(shared.feed, turn, first_channel + i * PART, PART)
                     wgmma.start(acc_o[i], weights, transposed(values), accumulate=True)

@@ -2,7 +2,7 @@
 
 Each chunk comes with two words: which of its entries count, and where in the list the next chunk
 starts, or -1 after the work item's last. A work item's first chunk is always sent, and the others
-only if some entry counts.
+only if some entry counts. Where a lap takes two chunks, an empty one may fill the last lap.
 """
 
 from typing import NamedTuple
@@ -41,9 +41,10 @@ class Feed(NamedTuple):
         if self.partner_offset is not None:
             cluster.arrive_at_partner(self.partner_offset, self.pipeline.empty(turn), arrivals)
 
-    def await_chunk(self, turn: Int32) -> None:
+    def await_chunks(self, turn: Int32, count: int) -> None:
         """For the tensor cores to read."""
-        self.pipeline.wait_full(turn)
+        for i in range(count):
+            self.pipeline.wait_full(turn + i)
         ptx.fence_async_proxy()
 
     def read_words(self, turn: Int32) -> tuple[Int32, Int32]:
@@ -57,6 +58,8 @@ class Feed(NamedTuple):
 
 
 class FedKernel(TokenKernel):
+    chunks = 1  # in a lap of its readers; 2 only from a 16-bit cache
+
     def stage(self, feed: Feed, turn: Int32) -> Int32:
         return feed.tiles + feed.pipeline.stage(turn) * self.stage_bytes
 
@@ -87,6 +90,7 @@ class FedKernel(TokenKernel):
         """Only two warps read such a stage."""
         feed.release(turn + (first_row >> 5), READERS // 2)
 
+    @cute.jit
     def _send(
         self,
         p: Tokens,
@@ -102,7 +106,8 @@ class FedKernel(TokenKernel):
         self.copy_tokens(p, is_extra, sources, self.stage(feed, turn), feed.partner(turn))
         arrive_after_copies(feed.pipeline.full(turn))
         counted = cute.arch.vote_ballot_sync(sources >= 0)
-        chunk = lists.next_chunk(p, listed, chunk, ahead[1])
+        if const_expr(self.chunks == 1) or chunk.first >= 0:
+            chunk = lists.next_chunk(p, listed, chunk, ahead[1])
         ptx.store_shared(feed.words + 8 * feed.pipeline.stage(turn), [counted, chunk.first])
         return chunk
 
@@ -130,7 +135,7 @@ class FedKernel(TokenKernel):
     @cute.jit
     def _gather_plain(self, p: Tokens, feed: Feed, turn: Int32, work_item: WorkItem) -> Int32:
         listed, chunk = lists.begin(p, work_item)
-        while chunk.first >= 0:
+        while (chunk.first >= 0) | (turn & self.chunks - 1 != 0):
             ahead = lists.find_row(p, listed, chunk), chunk.read_next()
             chunk = self._send(p, feed, turn, listed, chunk, ahead)
             feed.pipeline.publish(turn)

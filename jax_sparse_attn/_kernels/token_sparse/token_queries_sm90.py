@@ -8,7 +8,7 @@ that half of a chunk's tokens, and their dS. Of 576 channels the first half has 
 """
 
 import cutlass
-from cutlass import Int32, Int64, cute, range_constexpr
+from cutlass import Boolean, Int32, Int64, cute, range_constexpr
 
 from ..hardware import cta, fragments, ptx, wgmma
 from ..hardware.cta import WARPGROUP
@@ -116,16 +116,14 @@ class Kernel(TokenKernel):
         work_item, last = work_items.whole_list(p, index >> 1), self.width - 64
         sums, last_sums = fragments.zeros(last), fragments.zeros(64)
         mine = 2 * SLOPE_BYTES * (warp >> 2) + 16 * (cute.arch.thread_idx()[0] & 127)
-        for _ in cutlass.range(0, lists.open_list(p, work_item).end, CHUNK, unroll=1):
+        end = lists.open_list(p, work_item).end
+        stored = self.take_slopes(pipeline, turn, tiles + mine, end > 0)
+        for following in cutlass.range(CHUNK, end + CHUNK, CHUNK, unroll=1):
             tile = tiles + pipeline.stage(turn) * self.stage_bytes
-            pipeline.wait_full(turn)
-            stored = [
-                ptx.load_shared(tile + self.slopes_at + mine + i, 4) for i in (0, SLOPE_BYTES)
-            ]
-            ptx.fence_async_proxy()
             words = d_scores.by_heads(stored)
             self.multiply(sums, words, tile)
             self.multiply(last_sums, words, tile + 2 * CHUNK * last)
+            stored = self.take_slopes(pipeline, turn + 1, tiles + mine, following < end)
             wgmma.wait()
             pipeline.release(turn)
             turn += 1
@@ -140,6 +138,17 @@ class Kernel(TokenKernel):
                 p, work_item, corner, last_sums, factors, target, self.dtype
             )
         return turn
+
+    @cute.jit
+    def take_slopes(
+        self, pipeline: Pipeline, turn: Int32, mine: Int32, exists: Boolean
+    ) -> list[list[Int32]]:
+        """Wait for a stage, and read its dS."""
+        if exists:
+            pipeline.wait_full(turn)
+        ptx.fence_async_proxy()
+        mine += pipeline.stage(turn) * self.stage_bytes + self.slopes_at
+        return [ptx.load_shared(mine + i, 4) for i in (0, SLOPE_BYTES)]
 
     def multiply(self, sums: cute.Tensor, words: list[Int32], tile: Int32) -> None:
         keys = swizzled_tile(self.dtype, tile, CHUNK, 2 * cute.size(sums))

@@ -7,10 +7,12 @@ Their products with KV, Q and dO would need more registers and shared memory tha
     warps 8-11   gather (producer.py)
 
 One more pipeline passes each thread's weights to the same thread of the second warpgroup.
+A lap takes two chunks. The second warpgroup starts its products after the first's, so that each has
+the tensor cores while the other writes.
 """
 
 import cutlass
-from cutlass import Constexpr, Float32, Int32, Int64, const_expr, cute
+from cutlass import Constexpr, Float32, Int32, Int64, const_expr, cute, range_constexpr
 from cutlass.memory import SmemAllocator
 
 from ..hardware import cta, fragments, ptx, wgmma
@@ -23,11 +25,11 @@ from .producer import FedKernel, Feed
 
 STAGES, WEIGHT_STAGES = 6, 2
 WEIGHT_BYTES = 2 * HEADS * CHUNK
-HOLDER_REGISTERS, GATHER_REGISTERS = 224, 56
+HOLDER_REGISTERS, GATHER_REGISTERS = 232, 40
 
 
 class Kernel(FedKernel):
-    threads = 384
+    threads, chunks = 384, 2
 
     def __init__(self, variant: Variant) -> None:
         super().__init__(variant)
@@ -80,40 +82,47 @@ class Kernel(FedKernel):
         is_first: Constexpr,
     ) -> None:
         width, skipped = (self.head_dim, 0) if const_expr(is_first) else (VALUE_DIM, 2)
-        turn, sent, (first, end, stride) = Int32(0), Int32(0), work_items.work_item_range(p)
+        turn, lap, (first, end, stride) = Int32(0), Int32(0), work_items.work_item_range(p)
         for index in cutlass.range(first, end, stride, unroll=1):
             statistics = d_scores.read_statistics(p, self.locate(p, index), first_row, self.dtype)
             tile = self.await_heads(feed, turn + skipped, first_row)
             held = self.read_heads(tile, first_row, range(0, width, 16))
             self.release_heads(feed, turn + skipped, first_row)
             start = self.workspace.address(p, index, Int32(0), first_row)
-            entry = Int32(0)
+            following = Int32(0)
             turn += 4
-            feed.await_chunk(turn)
-            while entry >= 0:
-                products = fragments.accumulator(CHUNK)
-                wgmma.start(products, held, self.chunk(feed, turn, 0, width))
-                target = self.workspace.after(start, entry)
-                counted, entry = feed.read_words(turn)
-                wgmma.wait()
-                feed.pipeline.release(turn)
-                if entry >= 0:  # here, or the fence would wait for this chunk's stores
-                    feed.await_chunk(turn + 1)
-                mine = (
-                    feed.tiles
-                    + STAGES * self.stage_bytes
-                    + weight_pipeline.stage(sent) * WEIGHT_BYTES
-                )
-                mine += 16 * (cute.arch.thread_idx()[0] & 127)
+            feed.await_chunks(turn, 2)
+            while following >= 0:
+                # The first may come here again before the second has left, so there are two.
+                meeting = dict(barrier_id=1 + (lap & 1), number_of_threads=64 * WARPGROUP)
+                if const_expr(not is_first):
+                    cute.arch.barrier(**meeting)
+                products = [fragments.accumulator(CHUNK) for _ in range(2)]
+                words = [feed.read_words(turn + i) for i in range(2)]
+                for i in range_constexpr(2):
+                    wgmma.start(products[i], held, self.chunk(feed, turn + i, 0, width))
                 if const_expr(is_first):
-                    d_scores.recompute_weights(p, products, counted, statistics)
-                    self.send(products, weight_pipeline, sent, mine)
-                    self.workspace.write_weights(target, products, statistics)
-                else:
-                    weights = self.receive(weight_pipeline, sent, mine)
-                    self.workspace.write_d_scores(p, target, weights, products, statistics)
-                turn += 1
-                sent += 1
+                    cute.arch.barrier_arrive(**meeting)
+                targets = [self.workspace.after(start, following + CHUNK * i) for i in range(2)]
+                following = words[1][1]
+                wgmma.wait()
+                for i in range_constexpr(2):
+                    feed.pipeline.release(turn + i)
+                turn += 2
+                if following >= 0:  # here, or the fence would wait for this lap's stores
+                    feed.await_chunks(turn, 2)
+                for i in range_constexpr(2):
+                    mine = feed.tiles + STAGES * self.stage_bytes + WEIGHT_BYTES * i
+                    mine += 16 * (cute.arch.thread_idx()[0] & 127)
+                    product, target = products[i], targets[i]
+                    if const_expr(is_first):
+                        d_scores.recompute_weights(p, product, words[i][0], statistics)
+                        self.send(product, weight_pipeline, 2 * lap + i, mine)
+                        self.workspace.write_weights(target, product, statistics)
+                    else:
+                        weights = self.receive(weight_pipeline, 2 * lap + i, mine)
+                        self.workspace.write_d_scores(p, target, weights, product, statistics)
+                lap += 1
 
     def send(self, weights: cute.Tensor, pipeline: Pipeline, turn: Int32, mine: Int32) -> None:
         words = fragments.round_weights(weights, self.dtype)

@@ -67,7 +67,7 @@ class Kernel(FedKernel):
             turn += 2 * consumers
             entry = Int32(0)
             while entry >= 0:
-                feed.await_chunk(turn)
+                feed.await_chunks(turn, 1)
                 scores = fragments.accumulator(CHUNK)
                 wgmma.start(scores, query, self.chunk(feed, turn, 0, self.head_dim))
                 counted, following = feed.read_words(turn)
