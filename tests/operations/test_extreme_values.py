@@ -82,6 +82,17 @@ def test_large_rows_leave_their_neighbours_bits_alone(kernels):
     assert_bit_equal([x[:, :, 2::4] for x in results], [x[:, :, 2::4] for x in clean])
 
 
+@pytest.mark.parametrize("group", [3, 16])
+def test_rows_without_a_positive_logit_among_others(kernels, group):
+    case = make_case(queries=200, group=group, keys=3000, filler=None)
+    case.query[..., 0], case.key[..., 0] = 0, 8
+    clean = kernels.run(case)
+    case.query[:, :, 1::2, 0] = -64
+    results = kernels.run(case)
+    oracle.assert_right(results, case)
+    assert_bit_equal([x[:, :, ::2] for x in results], [x[:, :, ::2] for x in clean])
+
+
 def with_jumps(dtype, jump, top_k):
     """Every other head finds one key in each block far above the rest, and later ones higher."""
     case = make_case(queries=200, group=4, keys=3000, top_k=top_k, dtype=dtype, filler=None)

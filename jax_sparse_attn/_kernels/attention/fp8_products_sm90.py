@@ -7,14 +7,14 @@ wgmma cannot transpose bytes. The warps that would dequantize values transpose t
 the second half of their stage, with the keys in the order in which a thread holds their weights.
 """
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import cutlass
-from cutlass import Boolean, Constexpr, Float32, Int32, Uint32, const_expr, cute, range_constexpr
+from cutlass import Boolean, Constexpr, Float32, Int32, const_expr, cute, range_constexpr
 
 from ..hardware import fragments, ptx, wgmma
+from ..hardware.baton import Baton
 from ..hardware.fragments import HALVES
 from ..hardware.swizzle import chunk_offset, swizzled_tile
 from ..variant import Variant
@@ -41,26 +41,36 @@ def _round(weights: cute.Tensor) -> list[Int32]:
     return [ptx.asm(text, *four, outputs=[Int32], pure=True)[0] for four in fours]
 
 
-def _negative_max(values: Sequence[Float32]) -> Float32:
-    """Of values that are all negative, whose bits sort the other way."""
-    return functools.reduce(cutlass.min, [x.bitcast(Uint32) for x in values]).bitcast(Float32)
+def _follow(
+    rows: Rows, logits: Sequence[Float32], wanted: Sequence[Boolean]
+) -> tuple[list[Float32], list[Float32]]:
+    """Given a block's largest logits: each row's max, and the base of its weights."""
+    logits = [ptx.select(wanted[half], logits[half], -ptx.INF) for half in HALVES]
+    peaks = [cute.arch.fmax(rows.bias[half], logits[half]) for half in HALVES]
+    bases = [cute.arch.fmax(logits[half], peaks[half] - RANGE) for half in HALVES]
+    return peaks, [ptx.select(wanted[half], bases[half], rows.row_max[half]) for half in HALVES]
 
 
 @cute.jit
-def _row_maxes(scores: cute.Tensor) -> list[Float32]:
-    """As integers, of which Hopper compares three at once. NaN may hide a row's other scores."""
-    bits = [softmax.integer_max(fragments.row_values(scores, h)).bitcast(Int32) for h in HALVES]
-    for i in range_constexpr(2):
-        bits = [cutlass.max(x, cute.arch.shuffle_sync_bfly(x, 1 << i)) for x in bits]
-    best, negative = (
-        [x.bitcast(Float32) for x in bits],
-        cute.arch.vote_any_sync(bits[0] | bits[1] < 0),
-    )
-    while negative:  # at most once; an `if` would become predicates
-        own = [_negative_max(fragments.row_values(scores, half)) for half in HALVES]
-        best = [ptx.select(bits[h] < 0, fragments.quad_max(own[h]), best[h]) for h in HALVES]
-        negative = ptx.fresh("laneid") < 0
-    return best
+def _prepare(
+    rows: Rows, scores: cute.Tensor, wanted: Sequence[Boolean], scale_log2: Float32
+) -> tuple[list[Float32], list[Float32]]:
+    """Raise the rows' maxima, and return their bases and biases. The usual step has one branch."""
+    logits = online_softmax.quick_logits(scores, scale_log2)
+    peaks, bases = _follow(rows, logits, wanted)
+    biases = [ptx.select(wanted[half], TOP - bases[half], -ptx.INF) for half in HALVES]
+    unusual = [wanted[half] & softmax.is_unusual(logits[half]) for half in HALVES]
+    was_large = cute.arch.fmax(rows.bias[0], rows.bias[1]) > softmax.LARGE
+    rare = cute.arch.vote_any_sync(unusual[0] | unusual[1] | was_large)
+    while rare:  # at most once; an `if` would become predicates
+        own = online_softmax.own_logits(scores, scale_log2)
+        logits = [fragments.quad_max(softmax.candidate_row_max(logit, True)) for logit in own]
+        peaks, bases = _follow(rows, logits, wanted)
+        online_softmax.shift_large_rows(bases, scores, scale_log2, wanted)
+        biases = [ptx.select(wanted[h], softmax.bias_for(bases[h]) + TOP, -ptx.INF) for h in HALVES]
+        rare = ptx.fresh("laneid") < 0
+    rows.bias[0], rows.bias[1] = peaks
+    return bases, biases
 
 
 class Fp8Products(Products):
@@ -123,17 +133,13 @@ class Fp8Products(Products):
         wanted: Sequence[Boolean],
         mask: tuple[Sequence[Int32], Int32, Callable[[], list[Int32]]],
         scale_log2: Float32,
+        baton: Baton,
     ) -> Weights:
         online_softmax.mask_step(scores, wanted, *mask)
-        own, bases, factors = _row_maxes(scores), [], []
-        for half in HALVES:
-            best = softmax.candidate_row_max(own[half] * scale_log2, wanted[half])
-            rows.bias[half] = cute.arch.fmax(rows.bias[half], best)
-            base = cute.arch.fmax(best, rows.bias[half] - RANGE)
-            bases.append(ptx.select(wanted[half], base, rows.row_max[half]))
-        online_softmax.shift_large_rows(bases, scores, scale_log2, wanted)
-        biases = [ptx.select(wanted[h], softmax.bias_for(bases[h]) + TOP, -ptx.INF) for h in HALVES]
-        for half, row_sum in enumerate(online_softmax.exponentiate(scores, scale_log2, biases)):
+        (bases, biases), factors = _prepare(rows, scores, wanted, scale_log2), []
+        baton.take()
+        row_sums = online_softmax.exponentiate(scores, scale_log2, biases, baton.hand_on)
+        for half, row_sum in enumerate(row_sums):
             factor = ptx.select(wanted[half], ptx.exp2(rows.row_max[half] - bases[half]), 1.0)
             rows.row_max[half], rows.row_sum[half] = (
                 bases[half],
@@ -165,17 +171,16 @@ class Fp8Products(Products):
             )
 
     def weigh_block(
-        self, scores: cute.Tensor, scale_log2: Float32
+        self, scores: cute.Tensor, scale_log2: Float32, baton: Baton
     ) -> tuple[list[Int32], list[tuple[Float32, Float32]]]:
-        results = online_softmax.softmax_block(scores, scale_log2, TOP)
+        results = self.exponentiate_block(scores, scale_log2, baton, TOP)
         return _round(scores), results
 
     def weigh_values(self, acc_o: cute.Tensor, weights: Sequence[Int32], value: Int32) -> None:
-        for first in range(0, self.head_dim, PART):
-            part = self._start_part(weights, value, first)
-            wgmma.wait()
-            for i in range(PART // 2):
-                acc_o[first // 2 + i] = part[i]
+        parts = [self._start_part(weights, value, first) for first in range(0, self.head_dim, PART)]
+        wgmma.wait()
+        for i in range(cute.size(acc_o)):
+            acc_o[i] = parts[2 * i // PART][i % (PART // 2)]
 
 
 def products_for(variant: Variant) -> Products:

@@ -1,8 +1,9 @@
 """The online softmax on accumulator fragments. softmax.py has the arithmetic of one row."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import cutlass
 from cutlass import Boolean, Constexpr, Float32, Int32, const_expr, cute, range_constexpr
 
 from ..hardware import ptx
@@ -46,7 +47,10 @@ def own_logits(scores: cute.Tensor, scale_log2: Float32) -> list[Float32]:
 
 
 def exponentiate(
-    scores: cute.Tensor, scale_log2: Float32, biases: Sequence[Float32]
+    scores: cute.Tensor,
+    scale_log2: Float32,
+    biases: Sequence[Float32],
+    midway: Callable[[], None] | None = None,
 ) -> list[Float32]:
     """Turn scores into weights, in place, and return this thread's sum of each row."""
     row_sums: dict[int, Float32] = {}
@@ -54,6 +58,8 @@ def exponentiate(
         half = i // 2 % 2
         scores[i] = weight = ptx.exp2(scores[i] * scale_log2 + biases[half])
         row_sums[half] = row_sums[half] + weight if half in row_sums else weight
+        if midway and i == cute.size(scores) * 5 // 8:
+            midway()
     return [row_sums[half] for half in HALVES]
 
 
@@ -242,11 +248,25 @@ def block_biases(scores: cute.Tensor, scale_log2: Float32) -> tuple[list[Float32
     return row_maxes, settle_biases(scores, scale_log2, biases, softmax.below_row_max, own)
 
 
-def softmax_block(
-    scores: cute.Tensor, scale_log2: Float32, top: float = 0.0
-) -> list[tuple[Float32, Float32]]:
-    """Turn a lone block's scores into weights up to 2 ** top, and return each `normalizer`."""
-    row_maxes, biases = block_biases(scores, scale_log2)
-    row_sums = exponentiate(scores, scale_log2, [x + top for x in biases] if top else biases)
-    results = [normalizer(row_maxes[half], row_sums[half] * 2**-top) for half in HALVES]
-    return [(factor * 2**-top, lse) for factor, lse in results]
+def quick_logits(scores: cute.Tensor, scale_log2: Float32) -> list[Float32]:
+    """Each row's largest, wherever that is not `softmax.is_unusual`."""
+    bits = [softmax.integer_max(row_values(scores, half)).bitcast(Int32) for half in HALVES]
+    for distance in (1, 2):
+        bits = [cutlass.max(x, cute.arch.shuffle_sync_bfly(x, distance)) for x in bits]
+    return [x.bitcast(Float32) * scale_log2 for x in bits]
+
+
+@cute.jit
+def quick_block_biases(
+    scores: cute.Tensor, scale_log2: Float32
+) -> tuple[list[Float32], list[Float32]]:
+    """`block_biases`, which is left for the unusual rows."""
+    row_maxes = quick_logits(scores, scale_log2)
+    biases = [-row_max for row_max in row_maxes]
+    rare = cute.arch.vote_any_sync(
+        softmax.is_unusual(row_maxes[0]) | softmax.is_unusual(row_maxes[1])
+    )
+    while rare:  # at most once; an `if` would become predicates
+        row_maxes, biases = block_biases(scores, scale_log2)
+        rare = ptx.fresh("laneid") < 0
+    return row_maxes, biases

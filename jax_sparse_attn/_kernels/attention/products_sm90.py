@@ -7,6 +7,8 @@ from cutlass import Boolean, Float32, Int32, cute
 
 from ..cache.tiles import SwizzledTiles
 from ..hardware import fragments, wgmma
+from ..hardware.baton import Baton
+from ..hardware.fragments import HALVES
 from . import online_softmax
 from .online_softmax import Rows
 
@@ -15,12 +17,9 @@ CONSUMER_REGISTERS, PRODUCER_REGISTERS = 160, 32
 
 
 class Products(SwizzledTiles):
-    def start_scores(self, query: Int32 | Sequence[Int32], key: Int32) -> cute.Tensor:
-        """Q @ K.T, for queries at a shared-memory address or in registers."""
-        result = fragments.accumulator(self.block_size)
-        a = query if isinstance(query, Sequence) else self.tile(query, self.rows)
-        wgmma.start(result, a, self.tile(key, self.block_size))
-        return result
+    def start_scores(self, scores: cute.Tensor, query: Int32, key: Int32) -> None:
+        """Q @ K.T, given their addresses in shared memory."""
+        wgmma.start(scores, self.tile(query, self.rows), self.tile(key, self.block_size))
 
     def begin_steps(self) -> Rows:
         return online_softmax.empty_rows(self.head_dim)
@@ -35,8 +34,12 @@ class Products(SwizzledTiles):
         wanted: Sequence[Boolean],
         mask: tuple[Sequence[Int32], Int32, Callable[[], list[Int32]]],
         scale_log2: Float32,
+        baton: Baton,
     ) -> Any:
-        """A step of the online softmax, for `add_values`. `mask` is for `mask_step`."""
+        """A step of the online softmax, for `add_values`. `mask` is for `mask_step`.
+
+        Only narrow products take the baton. The tensor cores keep these consumers apart.
+        """
         online_softmax.softmax_step(rows, scores, wanted, mask[0], mask[1], scale_log2, mask[2])
         return fragments.round_weights(scores, self.values.dtype)
 
@@ -45,11 +48,22 @@ class Products(SwizzledTiles):
         wgmma.start(acc_o, weights, self.transposed_values(value), accumulate=True)
         wgmma.wait()
 
+    def exponentiate_block(
+        self, scores: cute.Tensor, scale_log2: Float32, baton: Baton, top: float = 0.0
+    ) -> list[tuple[Float32, Float32]]:
+        """Turn a lone block's scores into weights up to 2 ** top, and return each `normalizer`."""
+        row_maxes, biases = online_softmax.quick_block_biases(scores, scale_log2)
+        biases = [bias + top for bias in biases] if top else biases
+        baton.take()
+        row_sums = online_softmax.exponentiate(scores, scale_log2, biases, baton.hand_on)
+        results = [online_softmax.normalizer(row_maxes[h], row_sums[h] * 2**-top) for h in HALVES]
+        return [(factor * 2**-top, lse) for factor, lse in results]
+
     def weigh_block(
-        self, scores: cute.Tensor, scale_log2: Float32
+        self, scores: cute.Tensor, scale_log2: Float32, baton: Baton
     ) -> tuple[list[Int32], list[tuple[Float32, Float32]]]:
         """A lone block's weights, for `weigh_values`, and each row's `normalizer`."""
-        results = online_softmax.softmax_block(scores, scale_log2)
+        results = self.exponentiate_block(scores, scale_log2, baton)
         return fragments.round_weights(scores, self.values.dtype), results
 
     def weigh_values(self, acc_o: cute.Tensor, weights: Sequence[Int32], value: Int32) -> None:

@@ -12,7 +12,7 @@ Such rows take a slower way, which costs the others no instruction: every ten ar
 from collections.abc import Sequence
 
 import cutlass
-from cutlass import Boolean, Float32, Int32, cute
+from cutlass import Boolean, Float32, Int32, Uint32, cute
 
 from ..hardware import ptx
 
@@ -82,6 +82,11 @@ def outgrows(candidate: Float32, row_max: Float32) -> Boolean:
 
 def is_large(logit: Float32) -> Boolean:
     return cute.math.abs(logit) > LARGE
+
+
+def is_unusual(logit: Float32) -> Boolean:
+    """Negative, large or NaN."""
+    return logit.bitcast(Uint32) > Float32(LARGE).bitcast(Uint32)
 
 
 def below_row_max(score: Float32, scale_log2: Float32, bias: Float32) -> Float32:

@@ -4,11 +4,12 @@ The grid is persistent; stray_producer.py says how it shares out the gathered ti
 pipeline guards.
 
     warps 0-11   three consumers, with a gathered tile each. A warp gathers its own 16 rows with
-                 cp.async, a lap ahead, and moves them to registers, so queries need no barrier.
+                 cp.async, a lap ahead, and writes its partials during the next lap's Q @ K.T.
+                 They exponentiate in turn (hardware/baton.py).
     warp 12      the producer warp: loads keys and values. From a quantized cache, warps 12-15
                  dequantize them.
 
-Shared memory is the stages of keys and values, then each warp's query rows.
+Shared memory is the stages of keys and values, then a query tile for each consumer.
 """
 
 import cutlass
@@ -16,30 +17,29 @@ from cutlass import Int32, Int64, cute
 from cutlass.memory import SmemAllocator
 
 from ..attention.fp8_products_sm90 import products_for
+from ..attention.products_sm90 import CONSUMER_REGISTERS, PRODUCER_REGISTERS
 from ..cache import block_loads
 from ..hardware import cta, fragments, gather, ptx, wgmma
+from ..hardware.baton import BARRIERS, CONSUMERS, Baton
 from ..hardware.cta import WARPGROUP
 from ..hardware.pipeline import Pipeline, arrive_as_warp, make_pipeline
 from ..variant import Variant
 from . import partials, stray_producer
 from .params import AttendStrays
-from .stray_producer import Share
+from .stray_producer import Lookup, Share
 
-CONSUMERS = 3
 BLOCK_LOADER = WARPGROUP * CONSUMERS  # a warp
-CONSUMER_REGISTERS, PRODUCER_REGISTERS = 152, 56  # scores and accumulators are never held together
 
 
 class Kernel:
     threads = 128 * (CONSUMERS + 1)
-    ctas_per_sm = 1
+    ctas_per_sm, starts_early = 1, True
 
     def __init__(self, variant: Variant) -> None:
         self.products = products = products_for(variant)
         self.stages = stages = stray_producer.stage_count(products.block_bytes)
         self.loaders = WARPGROUP if products.quantized else 1  # warps
-        self.warp_tile_bytes = 32 * products.query_width
-        tile_bytes = stages * 2 * products.block_bytes + 4 * CONSUMERS * self.warp_tile_bytes
+        tile_bytes = stages * 2 * products.block_bytes + CONSUMERS * products.query_bytes
 
         @cute.struct
         class Shared:
@@ -58,51 +58,73 @@ class Kernel:
             block_loads.initialize(self.products, pipeline, WARPGROUP * CONSUMERS, self.loaders)
         cta.publish_barriers()
 
-        share = stray_producer.make_share(p, CONSUMERS)
         if warp < BLOCK_LOADER:
             cute.arch.setmaxregister_increase(CONSUMER_REGISTERS)
-            self.attend(self.products.rescaled(p), share, pipeline, keys, warp)
+            share = stray_producer.make_share(p, CONSUMERS)  # in each branch, or it is spilled
+            if share.gathered_tile(0) < share.end_gathered_tile:
+                self.attend(self.products.rescaled(p), share, pipeline, keys, warp)
         else:
             cute.arch.setmaxregister_decrease(PRODUCER_REGISTERS)
             if warp < BLOCK_LOADER + self.loaders:
+                share = stray_producer.make_share(p, CONSUMERS)
                 stray_producer.load_blocks(
                     p, share, pipeline, keys, self.products, warp & 3, self.loaders
                 )
+
+    def gather_queries(
+        self, p: AttendStrays, found: Lookup, query: Int32, first_row: Int32
+    ) -> None:
+        """Only this warp's part of a product reads its rows."""
+        sources = found.source(p, first_row + (cute.arch.lane_idx() & 15))
+        width, rows = self.products.query_width, self.products.rows
+        gather.gather_swizzled(p.query, sources, width, query + 128 * first_row, rows)
+        cute.arch.cp_async_commit_group()
+
+    def start_scores(self, scores: cute.Tensor, consumer: Int32, query: Int32, key: Int32) -> None:
+        cute.arch.cp_async_wait_group(0)
+        ptx.fence_async_proxy()
+        cute.arch.barrier(barrier_id=BARRIERS + consumer, number_of_threads=32 * WARPGROUP)
+        self.products.start_scores(scores, query, key)
 
     @cute.jit
     def attend(
         self, p: AttendStrays, share: Share, pipeline: Pipeline, keys: Int32, warp: Int32
     ) -> None:
         products, consumer, first_row = self.products, warp >> 2, (warp & 3) * 16
-        tile = keys + self.stages * 2 * products.block_bytes + warp * self.warp_tile_bytes
-        row, lap, turn = first_row + (cute.arch.lane_idx() & 15), Int32(0), Int32(-1)
-        current, following = share.look_up(p, 0, consumer, row), share.look_up(p, 1, consumer, row)
-        gather.gather_panels(p.query, current.source(p, row), products.query_width, tile)
+        row, lap, baton = first_row + (cute.arch.lane_idx() & 15), Int32(0), Baton(consumer)
+        query = keys + self.stages * 2 * products.block_bytes + consumer * products.query_bytes
+        first, following = share.look_up(p, 0, consumer, row), share.look_up(p, 1, consumer, row)
+        self.gather_queries(p, first, query, first_row)
+        baton.start()
+        before, after = stray_producer.stages_around(first.starts, consumer)
+        turn = stray_producer.advance(pipeline, Int32(-1), before, arrive_as_warp)
+        key, pairs = keys + pipeline.stage(turn) * 2 * products.block_bytes, first.pairs
+        scores = fragments.accumulator(products.block_size)
+        self.start_scores(scores, consumer, query, key)
+        wgmma.wait()
         while share.gathered_tile(lap) < share.end_gathered_tile:
-            (before, after), pairs = (
-                stray_producer.stages_around(current.starts, consumer),
-                current.pairs,
-            )
-            turn = stray_producer.advance(pipeline, turn, before, arrive_as_warp)
-            query = gather.read_panels(products.query_width, tile)
-            key = keys + pipeline.stage(turn) * 2 * products.block_bytes
-            scores = products.start_scores(query, key)
-            gather.gather_panels(p.query, following.source(p, row), products.query_width, tile)
-            wgmma.wait()
+            self.gather_queries(p, following, query, first_row)
+            live, pairs = partials.live_rows(p, first_row, pairs), following.pairs
+            at = share.gathered_tile(lap) + consumer - share.first_gathered_tile
+            before, later = stray_producer.stages_around(following.starts, consumer)
+            lap += 1
+            following = share.look_up(p, lap + 1, consumer, row)
             acc_o = fragments.accumulator(products.head_dim)
-            weights, results = products.weigh_block(scores, p.scale_log2)
+            weights, results = products.weigh_block(scores, p.scale_log2, baton)
             # Passes at once, but its loop ends a basic block. Without that the compiler moves the
             # softmax in among the next products, runs out of registers and serializes them.
             ptx.keep(*weights, *results[0], *results[1])
             pipeline.wait_full(turn)
-            current, following = following, share.look_up(p, lap + 2, consumer, row)
             products.weigh_values(acc_o, weights, key + products.block_bytes)
 
-            at = (
-                share.gathered_tile(lap) + consumer - share.first_gathered_tile
-            ) * products.rows + first_row
-            live = partials.live_rows(p, first_row, pairs)
-            partials.store_partials(p, acc_o, results, at, live, products.dtype)
-            turn = stray_producer.advance(pipeline, turn, after, arrive_as_warp)
-            lap += 1
-        cute.arch.cp_async_wait_group(0)
+            # After the last lap the scores are of zeros, and go unused.
+            after += ptx.select(share.gathered_tile(lap) < share.end_gathered_tile, before, 0)
+            turn, after = stray_producer.advance(pipeline, turn, after, arrive_as_warp), later
+            key = keys + pipeline.stage(turn) * 2 * products.block_bytes
+            stored = acc_o, results, at * products.rows + first_row, live, products.dtype
+            if p.wide_partials != 0:  # too few registers are left for them beside the scores
+                partials.store_partials(p._replace(wide_partials=Int32(1)), *stored)
+            self.start_scores(scores, consumer, query, key)
+            if p.wide_partials == 0:
+                partials.store_partials(p._replace(wide_partials=Int32(0)), *stored)
+            wgmma.wait()

@@ -4,9 +4,11 @@ The grid is persistent, with four warpgroups in a CTA.
 
     warps 0-11   three consumers of 64 rows. Each runs product, softmax, product in series and skips
                  the steps that it does not want; the other two keep the tensor cores busy.
+                 In fp8 they exponentiate in turn (hardware/baton.py).
     warp 12      claims tiles, announces their spans and loads keys (tile_producer.py)
-    warps 13-15  load one consumer's queries each, and warp 13 loads values. With a quantized cache
-                 warp 12 loads values, and all three dequantize (cache/block_loads.py).
+    warps 13-15  load one consumer's queries each, and prefetch its partial results. Warp 13 loads
+                 values. With a quantized cache warp 12 does, and all three dequantize
+                 (cache/block_loads.py).
 
     pipeline         guards                           full after     empty after
     span_pipeline    the description of a span        warp 12        the other 15 warps
@@ -25,15 +27,16 @@ from cutlass.memory import SmemAllocator
 from ..attention.fp8_products_sm90 import products_for
 from ..attention.online_softmax import Rows
 from ..attention.products_sm90 import CONSUMER_REGISTERS, PRODUCER_REGISTERS
-from ..hardware import cta, ptx, wgmma
+from ..hardware import cta, fragments, ptx, wgmma
+from ..hardware.baton import CONSUMERS, Baton
 from ..hardware.cta import WARPGROUP
+from ..hardware.pipeline import SixStages
 from ..variant import Variant
 from . import tile_producer
 from .params import HOLES_SHIFT, AttendTiles
 from .tile_producer import Feed
 from .warp_tile import WarpTile, make_warp_tile
 
-CONSUMERS = 3
 SPAN_LOADER = WARPGROUP * CONSUMERS  # a warp; the query loaders follow it
 PIPELINE_BYTES = 128 * 1024  # more would shrink L1, which bounds the partial results in flight
 
@@ -74,12 +77,17 @@ class Kernel:
             if warp == SPAN_LOADER:
                 tile_producer.produce_spans(p, feed, CONSUMERS, self.products)
             else:
-                tile_producer.load_queries(p, feed, [warp - SPAN_LOADER - 1], self.products)
+                own = [warp - SPAN_LOADER - 1]
+                tile_producer.load_queries(p, feed, own, self.products, prefetches=True)
 
     @cute.jit
     def attend(self, p: AttendTiles, feed: Feed, warp_tile: WarpTile) -> None:
         products, query_pipeline = self.products, feed.query_pipeline(warp_tile.consumer)
         turn, block_turn = Int32(0), Int32(0)
+        if const_expr(self.layout.stages == 6):
+            feed = feed._replace(block_pipeline=SixStages(feed.block_pipeline.barriers))
+        if const_expr(products.narrow):
+            Baton(warp_tile.consumer).start()
         steps = feed.await_steps(turn)
         while steps >= 0:
             visible = warp_tile.visible(p, feed.read_span(turn))
@@ -93,7 +101,7 @@ class Kernel:
             for step in cutlass.range(steps, unroll=1):
                 at = Step(turn, block_turn, takes, step == steps - 1)
                 takes = self.step(p, feed, at, warp_tile, rows, visible)
-                block_turn += 2
+                block_turn = feed.block_pipeline.two_later(block_turn)
             products.end_steps(rows)
             span = feed.read_span(turn)  # again, rather than held in registers all the while
             feed.span_pipeline.release(turn)
@@ -113,7 +121,8 @@ class Kernel:
     def look_ahead(self, feed: Feed, step: Step, warp_tile: WarpTile) -> Boolean:
         if not self.looks_ahead:
             return step.taken
-        return self.await_step(feed, step.turn + 2, warp_tile, ~step.last)
+        following = feed.block_pipeline.two_later(step.turn)
+        return self.await_step(feed, following, warp_tile, ~step.last)
 
     @cute.jit
     def step(
@@ -127,7 +136,7 @@ class Kernel:
     ) -> Boolean:
         """With `looks_ahead`, return whether this consumer takes the next one."""
         products, pipeline, turn, takes = self.products, feed.block_pipeline, step.turn, step.taken
-        query_pipeline = feed.query_pipeline(warp_tile.consumer)
+        query_pipeline, baton = feed.query_pipeline(warp_tile.consumer), Baton(warp_tile.consumer)
         if const_expr(not self.looks_ahead):
             pipeline.wait_full(turn)
         stage = pipeline.stage(turn)
@@ -135,7 +144,8 @@ class Kernel:
         low, high = _mask(feed, turn, warp_tile)
         if takes if const_expr(self.looks_ahead) else cute.arch.vote_any_sync(low | high != 0):
             query = feed.queries + warp_tile.consumer * products.query_bytes
-            scores = products.start_scores(query, feed.tile(turn, products))
+            scores = fragments.accumulator(products.block_size)
+            products.start_scores(scores, query, feed.tile(turn, products))
             takes = self.look_ahead(feed, step, warp_tile)
             wgmma.wait()
             pipeline.release(turn)
@@ -145,13 +155,16 @@ class Kernel:
             wanted = warp_tile.wanted(low, high)
             hidden = feed.hidden(p, step.span_turn, warp_tile, block * products.block_size)
             mask = limits, holes, hidden
-            weights = products.weigh_step(rows, scores, wanted, mask, p.scale_log2)
+            weights = products.weigh_step(rows, scores, wanted, mask, p.scale_log2, baton)
             pipeline.wait_full(turn + 1)
             products.add_values(rows.acc_o, weights, feed.tile(turn + 1, products))
         else:
             pipeline.release(turn)
             if step.last:
                 query_pipeline.release(0)
+            if const_expr(products.narrow):
+                baton.take()
+                baton.hand_on()
             pipeline.wait_full(turn + 1)  # or the release could count toward the stage's last turn
             takes = self.look_ahead(feed, step, warp_tile)
         pipeline.release(turn + 1)

@@ -15,6 +15,7 @@ from ..attention.online_softmax import Rows, raise_row_maxes
 from ..hardware import ptx
 from ..hardware.fragments import HALVES, elements, first_vector, row_values
 from .params import AttendStrays, AttendTiles
+from .tiles import Span
 
 Sources = Sequence[Sequence[tuple[Boolean, Int32]]]  # for each half: if there is a row, and which
 
@@ -141,3 +142,23 @@ def merge_strays(
         _merge_all(p, rows, slots, counts, offsets, Float32)
     else:
         _merge_all(p, rows, slots, counts, offsets, dtype)
+
+
+def look_up_first(p: AttendTiles, span: Span, consumer: Int32) -> list[Int32]:
+    """For `prefetch`. Each lane takes one of the first strays of the consumer's tokens."""
+    entry, member = ptx.divide(ptx.fresh("laneid"), p.consumer_tokens)
+    token = consumer * p.consumer_tokens + member
+    slot, inside = span.first_slot + token, (token >= span.begin) & (token < span.end)
+    count = ptx.load_if(inside, ptx.address_of(p.stray_count, slot), Int32(0))
+    return [count, _find_partial(p, slot, entry, ptx.select(inside, p.top_k, 0))]
+
+
+@cute.jit
+def prefetch(p: AttendTiles, found: Sequence[Int32], first_row: Int32, head_dim: Constexpr) -> None:
+    """Bring those partial results to L2. The round's start at `first_row`."""
+    count, row = found[0], found[1] - first_row
+    if ptx.divide(ptx.fresh("laneid"), p.consumer_tokens)[0] < count:
+        row_bytes = 2 * head_dim << p.wide_partials
+        start, size = p.partials + Int64(row & -2) * row_bytes, (p.group + 1 & -2) * row_bytes
+        ptx.asm("cp.async.bulk.prefetch.L2.global [$0], $1;", start, size)
+        ptx.prefetch_if(True, p.partial_lse + 4 * Int64(row))

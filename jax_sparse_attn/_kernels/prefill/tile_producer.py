@@ -17,6 +17,7 @@ from ..hardware.pipeline import Pipeline, make_pipeline
 from ..hardware.swizzle import SWIZZLE_CHANNELS
 from ..hardware.tma import load_box
 from ..variant import Tiling
+from . import partials
 from .params import ROUND_WORDS, AttendTiles
 from .tiles import Span, complete_step, dense_keys, locate_tile, read_span, step_stride
 from .warp_tile import WarpTile
@@ -244,9 +245,21 @@ def produce_spans(p: AttendTiles, feed: Feed, consumers: Constexpr, tiles: Const
 
 
 @cute.jit
-def load_queries(p: AttendTiles, feed: Feed, consumers: list[Int32], tiles: Constexpr) -> None:
-    """One warp's whole life. For each span: these consumers' queries, then its share of blocks."""
-    turn, block_turn = Int32(0), Int32(0)
+def load_queries(
+    p: AttendTiles,
+    feed: Feed,
+    consumers: list[Int32],
+    tiles: Constexpr,
+    prefetches: Constexpr = False,
+) -> None:
+    """One warp's whole life. For each span: these consumers' queries, then its share of blocks.
+
+    A consumer frees its queries a little before it merges, which is when to prefetch its partials.
+    """
+    turn, block_turn, found = Int32(0), Int32(0), [Int32(0)] * 2
+    first, end = Int32(0), Int32(0)  # of the round's gathered tiles
+    if const_expr(prefetches):
+        first, end = uniform(p.this_round[1]), uniform(p.this_round[ROUND_WORDS + 1])
     while feed.await_steps(turn) >= 0:
         span = Span(*map(uniform, feed.read_span(turn)))
         feed.span_pipeline.release(turn)
@@ -254,6 +267,10 @@ def load_queries(p: AttendTiles, feed: Feed, consumers: list[Int32], tiles: Cons
             feed.query_pipeline(consumers[c]).wait_empty(turn)
             with cute.arch.elect_one():
                 _load_consumer_queries(p, feed, span, consumers[c], tiles)
+        if const_expr(prefetches):
+            if first < end:
+                partials.prefetch(p, found, first * tiles.rows, tiles.head_dim)
+                found = partials.look_up_first(p, span, consumers[0])
         if const_expr(tiles.loaders_dequantize):
             warps = feed.query_barriers.shape[1] // len(consumers)
             _dequantize_steps(p, feed, span.steps, block_turn, tiles, consumers[0], warps)
