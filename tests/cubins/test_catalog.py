@@ -65,7 +65,7 @@ def test_attention_uses_its_tensor_cores(variant):
     # Short of registers, ptxas silently waits after every wgmma instead of once for each product.
     halved = variant.dtype == FP8 and variant.kernel.startswith("attend")  # P @ V
     unpaired = variant.kernel == "attend_tokens" and variant.cache is not None  # one Q @ KV.T
-    products = PRODUCTS[variant.kernel] + halved - 3 * unpaired if family == "sm90" else 0
+    products = PRODUCTS[variant.kernel] + halved - 4 * unpaired if family == "sm90" else 0
     assert len(re.findall(r"GMMA.*gsb0", sass)) == products
 
 

@@ -138,7 +138,7 @@ class Fp8Products(Products):
         online_softmax.mask_step(scores, wanted, *mask)
         (bases, biases), factors = _prepare(rows, scores, wanted, scale_log2), []
         baton.take()
-        row_sums = online_softmax.exponentiate(scores, scale_log2, biases, baton.hand_on)
+        row_sums = online_softmax.exponentiate(scores, scale_log2, biases, (13 / 16, baton.hand_on))
         for half, row_sum in enumerate(row_sums):
             factor = ptx.select(wanted[half], ptx.exp2(rows.row_max[half] - bases[half]), 1.0)
             rows.row_max[half], rows.row_sum[half] = (

@@ -50,16 +50,19 @@ def exponentiate(
     scores: cute.Tensor,
     scale_log2: Float32,
     biases: Sequence[Float32],
-    midway: Callable[[], None] | None = None,
+    midway: tuple[float, Callable[[], None]] | None = None,
 ) -> list[Float32]:
-    """Turn scores into weights, in place, and return this thread's sum of each row."""
+    """Turn scores into weights, in place, and return this thread's sum of each row.
+
+    `midway` is a share of the weights, and what to call after that many.
+    """
     row_sums: dict[int, Float32] = {}
     for i in range(cute.size(scores)):
         half = i // 2 % 2
         scores[i] = weight = ptx.exp2(scores[i] * scale_log2 + biases[half])
         row_sums[half] = row_sums[half] + weight if half in row_sums else weight
-        if midway and i == cute.size(scores) * 5 // 8:
-            midway()
+        if midway and i == int(cute.size(scores) * midway[0]):
+            midway[1]()
     return [row_sums[half] for half in HALVES]
 
 

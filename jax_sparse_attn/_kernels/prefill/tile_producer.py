@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import cutlass
-from cutlass import Constexpr, Int32, Int64, const_expr, cute, range_constexpr
+from cutlass import Boolean, Constexpr, Int32, Int64, const_expr, cute, range_constexpr
 
 from ..cache import block_loads
 from ..cache.block_loads import locate_parts
@@ -118,6 +118,11 @@ def _claim_tile(p: AttendTiles) -> Int32:
     return claimed
 
 
+def _round_sizes(p: AttendTiles) -> list[Int32]:
+    """Its tiles, and its gathered tiles."""
+    return [p.this_round[ROUND_WORDS + i] - p.this_round[i] for i in range(2)]
+
+
 def _shuffled(p: AttendTiles, index: Int32, consumers: int) -> Int32:
     """In a round with many strays, claims go to several parts of it in turn.
 
@@ -125,7 +130,7 @@ def _shuffled(p: AttendTiles, index: Int32, consumers: int) -> Int32:
     so they do best side by side.
     """
     first = p.this_round[0]
-    tiles, gathered_tiles = (p.this_round[ROUND_WORDS + i] - p.this_round[i] for i in range(2))
+    tiles, gathered_tiles = _round_sizes(p)
     (place, stream), length = ptx.divide(index - first, STREAMS), ptx.divide(tiles, STREAMS)[0]
     shuffle = (ptx.divide(gathered_tiles, 4 * consumers)[0] > tiles) & (place < length)
     return ptx.select(shuffle, first + stream * length + place, index)
@@ -257,9 +262,10 @@ def load_queries(
     A consumer frees its queries a little before it merges, which is when to prefetch its partials.
     """
     turn, block_turn, found = Int32(0), Int32(0), [Int32(0)] * 2
-    first, end = Int32(0), Int32(0)  # of the round's gathered tiles
-    if const_expr(prefetches):
-        first, end = uniform(p.this_round[1]), uniform(p.this_round[ROUND_WORDS + 1])
+    first_row, has_many = Int32(0), Boolean(False)
+    if const_expr(prefetches):  # looking for a few strays would cost more than it saves
+        tile_count, gathered_tiles = map(uniform, _round_sizes(p))
+        first_row, has_many = uniform(p.this_round[1]) * tiles.rows, gathered_tiles > tile_count
     while feed.await_steps(turn) >= 0:
         span = Span(*map(uniform, feed.read_span(turn)))
         feed.span_pipeline.release(turn)
@@ -268,8 +274,8 @@ def load_queries(
             with cute.arch.elect_one():
                 _load_consumer_queries(p, feed, span, consumers[c], tiles)
         if const_expr(prefetches):
-            if first < end:
-                partials.prefetch(p, found, first * tiles.rows, tiles.head_dim)
+            if has_many:
+                partials.prefetch(p, found, first_row, tiles.head_dim)
                 found = partials.look_up_first(p, span, consumers[0])
         if const_expr(tiles.loaders_dequantize):
             warps = feed.query_barriers.shape[1] // len(consumers)

@@ -42,7 +42,6 @@ from .producer import FedKernel, Feed
 SOFTMAX_WARPS, OUTPUT_WARPS = WARPGROUP, 2 * WARPGROUP
 WEIGHT_STAGES, WEIGHT_BYTES = 4, 2 * HEADS * CHUNK
 TAIL = 384  # the first of the queries' channels with a place in shared memory
-HANDOVER = 256  # channels into a lap's last product. The output warps take the rest of it to wake
 TILE_BYTES = 224 << 10
 PART = 128  # channels in one product; one of 256 needs more registers than a thread starts with
 PANEL_BYTES = 128 * HEADS
@@ -74,7 +73,8 @@ class Kernel(FedKernel):
         super().__init__(variant)
         self.held, *self.registers = REGISTERS[self.quantized]
         self.tail = self.head_dim - TAIL
-        self.chunks = 1 if self.quantized else 2
+        # The output warps are woken after `handover` channels of a lap's last product.
+        self.chunks, self.handover = (1, self.held) if self.quantized else (2, 256)
         panel_bytes = WEIGHT_STAGES * WEIGHT_BYTES + self.tail // 64 * PANEL_BYTES
         self.stages = stages = (TILE_BYTES - panel_bytes) // self.stage_bytes
         size = stages * self.stage_bytes + panel_bytes
@@ -172,6 +172,8 @@ class Kernel(FedKernel):
                 last, held = words[-1][1], Boolean(True)
             final = rows.finish(p, self.locate(p, index), first_row)
             ptx.store_shared(shared.my_factors(sent - 1, first_row) + 8, final)
+            if const_expr(self.chunks == 1):  # earlier weights have the fence of `await_chunks`
+                ptx.fence_async_proxy()
             shared.weight_pipeline.publish(sent - 1)
 
     def start_scores(
@@ -183,10 +185,11 @@ class Kernel(FedKernel):
         not_held = range(self.held - TAIL, self.tail)
         for i, result in enumerate(scores):
             keys = partial(self.chunk, shared.feed, turn + i)
-            wgmma.start(result, query, keys(0, self.head_dim), depth=range(HANDOVER))
+            wgmma.start(result, query, keys(0, self.head_dim), depth=range(self.handover))
             if i == self.chunks - 1:
                 arrive_as_warp(shared.weight_pipeline.full(previous), condition=held)
-            wgmma.start(result, query, keys(0, self.head_dim), True, range(HANDOVER, self.held))
+            if rest := range(self.handover, self.held):
+                wgmma.start(result, query, keys(0, self.head_dim), True, rest)
             wgmma.start(result, tail, keys(TAIL, self.tail), True, not_held)
         return scores
 
@@ -199,7 +202,8 @@ class Kernel(FedKernel):
             turn += 2
             while ~last:
                 shared.weight_pipeline.wait_full(received)
-                ptx.fence_async_proxy()  # for the softmax warps, which have less time
+                if const_expr(self.chunks > 1):  # for the softmax warps, which have less time
+                    ptx.fence_async_proxy()
                 factors = ptx.load_shared(shared.my_factors(received, first_row), 4, Float32)
                 last = shared.feed.read(turn)[1] & ((turn + 1) & self.chunks - 1 == 0)
                 if cute.arch.vote_any_sync((factors[0] != 1.0) | (factors[1] != 1.0)):
