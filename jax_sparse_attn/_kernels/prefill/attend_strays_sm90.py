@@ -12,8 +12,10 @@ pipeline guards.
 Shared memory is the stages of keys and values, then a query tile for each consumer.
 """
 
+from typing import NamedTuple
+
 import cutlass
-from cutlass import Int32, Int64, cute
+from cutlass import Boolean, Int32, Int64, const_expr, cute
 from cutlass.memory import SmemAllocator
 
 from ..attention.fp8_products_sm90 import products_for
@@ -31,6 +33,17 @@ from .stray_producer import Lookup, Share
 BLOCK_LOADER = WARPGROUP * CONSUMERS  # a warp
 
 
+class Ahead(NamedTuple):
+    """What a lap needs after its P @ V."""
+
+    live: list[Boolean]
+    place: Int32  # of its gathered tile, in the round
+    next_lap: Int32
+    before: Int32  # `stages_around` the next lap's gathered tile
+    after: Int32
+    following: Lookup  # for the lap after that
+
+
 class Kernel:
     threads = 128 * (CONSUMERS + 1)
     ctas_per_sm, starts_early = 1, True
@@ -38,6 +51,7 @@ class Kernel:
     def __init__(self, variant: Variant) -> None:
         self.products = products = products_for(variant)
         self.stages = stages = stray_producer.stage_count(products.block_bytes)
+        self.looks_late = products.block_size == 128  # during P @ V; with 64 it gains nothing
         self.loaders = WARPGROUP if products.quantized else 1  # warps
         tile_bytes = stages * 2 * products.block_bytes + CONSUMERS * products.query_bytes
 
@@ -86,6 +100,16 @@ class Kernel:
         cute.arch.barrier(barrier_id=BARRIERS + consumer, number_of_threads=32 * WARPGROUP)
         self.products.start_scores(scores, query, key)
 
+    def look_ahead(
+        self, p: AttendStrays, share: Share, lap: Int32, warp: Int32, pairs: Int32, found: Lookup
+    ) -> Ahead:
+        """Given this lap's `pairs`, and what was `found` for the next."""
+        consumer, first_row = warp >> 2, (warp & 3) * 16
+        live, row = partials.live_rows(p, first_row, pairs), first_row + (cute.arch.lane_idx() & 15)
+        place = share.gathered_tile(lap) + consumer - share.first_gathered_tile
+        stages, lap = stray_producer.stages_around(found.starts, consumer), lap + 1
+        return Ahead(live, place, lap, *stages, share.look_up(p, lap + 1, consumer, row))
+
     @cute.jit
     def attend(
         self, p: AttendStrays, share: Share, pipeline: Pipeline, keys: Int32, warp: Int32
@@ -104,24 +128,26 @@ class Kernel:
         wgmma.wait()
         while share.gathered_tile(lap) < share.end_gathered_tile:
             self.gather_queries(p, following, query, first_row)
-            live, pairs = partials.live_rows(p, first_row, pairs), following.pairs
-            at = share.gathered_tile(lap) + consumer - share.first_gathered_tile
-            before, later = stray_producer.stages_around(following.starts, consumer)
-            lap += 1
-            following = share.look_up(p, lap + 1, consumer, row)
+            if const_expr(not self.looks_late):
+                ahead = self.look_ahead(p, share, lap, warp, pairs, following)
             acc_o = fragments.accumulator(products.head_dim)
             weights, results = products.weigh_block(scores, p.scale_log2, baton)
             # Passes at once, but its loop ends a basic block. Without that the compiler moves the
             # softmax in among the next products, runs out of registers and serializes them.
             ptx.keep(*weights, *results[0], *results[1])
             pipeline.wait_full(turn)
+            if const_expr(self.looks_late):
+                ahead = self.look_ahead(p, share, lap, warp, pairs, following)
+            pairs, lap, following = following.pairs, ahead.next_lap, ahead.following
             products.weigh_values(acc_o, weights, key + products.block_bytes)
 
             # After the last lap the scores are of zeros, and go unused.
-            after += ptx.select(share.gathered_tile(lap) < share.end_gathered_tile, before, 0)
-            turn, after = stray_producer.advance(pipeline, turn, after, arrive_as_warp), later
+            more = share.gathered_tile(lap) < share.end_gathered_tile
+            stages, after = after + ptx.select(more, ahead.before, 0), ahead.after
+            turn = stray_producer.advance(pipeline, turn, stages, arrive_as_warp)
             key = keys + pipeline.stage(turn) * 2 * products.block_bytes
-            stored = acc_o, results, at * products.rows + first_row, live, products.dtype
+            at = ahead.place * products.rows + first_row
+            stored = acc_o, results, at, ahead.live, products.dtype
             if p.wide_partials != 0:  # too few registers are left for them beside the scores
                 partials.store_partials(p._replace(wide_partials=Int32(1)), *stored)
             self.start_scores(scores, consumer, query, key)

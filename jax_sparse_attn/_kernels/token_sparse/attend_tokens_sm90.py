@@ -67,7 +67,7 @@ class Shared(NamedTuple):
 
 
 class Kernel(FedKernel):
-    threads, is_forward, starts_early = 512, True, True
+    threads, is_forward = 512, True
 
     def __init__(self, variant: Variant) -> None:
         super().__init__(variant)
@@ -75,6 +75,7 @@ class Kernel(FedKernel):
         self.tail = self.head_dim - TAIL
         # The output warps are woken after `handover` channels of a lap's last product.
         self.chunks, self.handover = (1, self.held) if self.quantized else (2, 256)
+        self.starts_early = not self.quantized  # there it slows a batch with pieces by 3%
         panel_bytes = WEIGHT_STAGES * WEIGHT_BYTES + self.tail // 64 * PANEL_BYTES
         self.stages = stages = (TILE_BYTES - panel_bytes) // self.stage_bytes
         size = stages * self.stage_bytes + panel_bytes
