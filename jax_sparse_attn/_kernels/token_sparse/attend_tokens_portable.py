@@ -3,9 +3,9 @@
 In Q @ K.T a warp has half of the chunk's tokens and half of the channels.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from cutlass import Constexpr, Int32, cute, range_constexpr
+from cutlass import Int32, cute, range_constexpr
 
 from ..hardware import cta, fragments
 from . import token_softmax
@@ -31,21 +31,16 @@ class Kernel(PortableKernel):
         query, rows = self.hold(tile, cta.warp_number() & 1), token_softmax.empty_token_rows()
         return State(query, rows, self.empty_sums(self.channels.value_dim))
 
-    @cute.jit
-    def step(
-        self,
-        p: Tokens,
-        state: State,
-        base: Int32,
-        tile: Int32,
-        words: list[Int32],
-        go_on: Constexpr,
-    ) -> None:
+    def score(self, state: State, base: Int32, tile: Int32) -> cute.Tensor:
         warp = cta.warp_number()
         self.swap_products(base, state.query, tile + 128 * 16 * (warp >> 1), warp & 1)
-        scores, acc_o = as_accumulator(self.pair_sum(base, 0) + self.pair_sum(base, 1)), state.acc_o
-        go_on()
-        factors = state.rows.step(p, scores, words[0])
+        return as_accumulator(self.pair_sum(base, 0) + self.pair_sum(base, 1))
+
+    @cute.jit
+    def step(
+        self, p: Tokens, state: State, base: Int32, tile: Int32, words: list[Int32], scores: Any
+    ) -> None:
+        factors, acc_o = state.rows.step(p, scores, words[0]), state.acc_o
         if cute.arch.vote_any_sync((factors[0] != 1.0) | (factors[1] != 1.0)):
             for i in range_constexpr(16 * len(acc_o)):
                 acc_o[i // 16][i % 16] *= factors[i // 2 % 2]

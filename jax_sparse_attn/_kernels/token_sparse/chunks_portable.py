@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import cutlass
-from cutlass import Constexpr, Float32, Int32, Int64, const_expr, cute
+from cutlass import Float32, Int32, Int64, const_expr, cute
 
 from ..hardware import cta, fragments, mma, ptx
 from ..hardware.swizzle import chunk_offset
@@ -65,16 +65,16 @@ class PortableKernel(TokenKernel):
         raise NotImplementedError
 
     def begin(self, p: Tokens, index: Int32, tile: Int32) -> Any:
-        """Return the state that the next two take. The stage at `tile` holds the heads."""
+        """Return the state that the next three take. The stage at `tile` holds the heads."""
+        raise NotImplementedError
+
+    def score(self, state: Any, base: Int32, tile: Int32) -> cute.Tensor:
         raise NotImplementedError
 
     def step(
-        self, p: Tokens, state: Any, base: Int32, tile: Int32, words: list[Int32], go_on: Constexpr
+        self, p: Tokens, state: Any, base: Int32, tile: Int32, words: list[Int32], scores: Any
     ) -> None:
-        """`words` say which entries count, and where in the list the chunk starts.
-
-        Call `go_on()` once, just before the exponentials.
-        """
+        """`words` say which entries count, and where in the list the chunk starts."""
         raise NotImplementedError
 
     def finish(self, p: Tokens, state: Any, work_item: WorkItem) -> None:
@@ -138,8 +138,9 @@ class PortableKernel(TokenKernel):
             cute.arch.sync_threads()
             following = self.fetch(p, listed, at, base, done + self.stages - 1)
             words = ptx.load_shared(base + self.words_at + 8 * stage, 2)
-            go_on = partial(self.finish_fetch, p, at, base, done + self.stages - 1)
-            self.step(p, state, base, tile, words, go_on)
+            scores = self.score(state, base, tile)
+            self.finish_fetch(p, at, base, done + self.stages - 1)
+            self.step(p, state, base, tile, words, scores)
             at = following
             done += 1
         self.finish(p, state, work_item)

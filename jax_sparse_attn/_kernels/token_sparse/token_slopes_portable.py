@@ -3,9 +3,9 @@
 Warps 0 and 1 have half of the channels of Q @ K.T each, and warps 2 and 3 of dO @ V.T.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from cutlass import Constexpr, Int32, cute
+from cutlass import Int32, cute
 
 from ..hardware import cta, fragments, ptx
 from . import d_scores
@@ -39,20 +39,16 @@ class Kernel(PortableKernel):
         statistics = d_scores.read_statistics(p, self.locate(p, index), Int32(0), self.dtype)
         return State(held, statistics, index, self.empty_sums(self.head_dim))
 
-    def step(
-        self,
-        p: Tokens,
-        state: State,
-        base: Int32,
-        tile: Int32,
-        words: list[Int32],
-        go_on: Constexpr,
-    ) -> None:
-        warp, (counted, first), rows = cta.warp_number(), words, state.statistics
+    def score(self, state: State, base: Int32, tile: Int32) -> cute.Tensor:
+        warp = cta.warp_number()
         mine = tile + 2 * CHUNK * self.channels.value_first * (warp >> 1)
         self.swap_products(base, state.held, mine, warp & 1)
-        scores = as_accumulator(self.pair_sum(base, 0))
-        go_on()
+        return as_accumulator(self.pair_sum(base, 0))
+
+    def step(
+        self, p: Tokens, state: State, base: Int32, tile: Int32, words: list[Int32], scores: Any
+    ) -> None:
+        warp, (counted, first), rows = cta.warp_number(), words, state.statistics
         d_scores.recompute_weights(p, scores, counted, rows)
         weights = fragments.round_weights(scores, self.dtype)
         d_scores.share_weights(scores, rows)
