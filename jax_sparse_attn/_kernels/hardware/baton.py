@@ -1,4 +1,4 @@
-"""Let one consumer at a time exponentiate.
+"""Let consumers exponentiate in turn. Each hands the baton on shortly before it is done.
 
 Consumers that share the unit all finish late and together, and then queue for the tensor cores and
 for L2. One after another, they stay spread over their lap.
@@ -10,8 +10,7 @@ from cutlass import Int32
 
 from . import ptx
 
-CONSUMERS = 3
-BARRIERS = 1 + CONSUMERS  # the named barriers that it and `sync_threads` take
+CONSUMERS = 3  # consumer i waits at named barrier 1 + i
 
 
 def _in_place(instruction: str, barrier: Int32) -> None:

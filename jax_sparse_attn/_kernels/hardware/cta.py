@@ -46,6 +46,12 @@ def prefix_sum(value: Int32, scratch: Int32, warps: int) -> tuple[Int32, Int32]:
     return before + cute.arch.shuffle_sync(earlier, warp), total
 
 
+def sync_warpgroup(number: Int32 | int) -> None:
+    """Let the tensor cores see what its warps have written. It takes named barrier 1 + `number`."""
+    ptx.fence_async_proxy()
+    cute.arch.barrier(barrier_id=1 + number, number_of_threads=32 * WARPGROUP)
+
+
 def await_earlier_grid(arch: str) -> None:
     """Wait for the last launch's results, and let the next launch start."""
     if capability(arch) >= 90:

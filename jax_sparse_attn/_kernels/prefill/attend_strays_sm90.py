@@ -22,7 +22,7 @@ from ..attention.fp8_products_sm90 import products_for
 from ..attention.products_sm90 import CONSUMER_REGISTERS, PRODUCER_REGISTERS
 from ..cache import block_loads
 from ..hardware import cta, fragments, gather, ptx, wgmma
-from ..hardware.baton import BARRIERS, CONSUMERS, Baton
+from ..hardware.baton import CONSUMERS, Baton
 from ..hardware.cta import WARPGROUP
 from ..hardware.pipeline import Pipeline, arrive_as_warp, make_pipeline
 from ..variant import Variant
@@ -96,8 +96,7 @@ class Kernel:
 
     def start_scores(self, scores: cute.Tensor, consumer: Int32, query: Int32, key: Int32) -> None:
         cute.arch.cp_async_wait_group(0)
-        ptx.fence_async_proxy()
-        cute.arch.barrier(barrier_id=BARRIERS + consumer, number_of_threads=32 * WARPGROUP)
+        cta.sync_warpgroup(CONSUMERS + consumer)  # the baton has the barriers before these
         self.products.start_scores(scores, query, key)
 
     def look_ahead(

@@ -15,7 +15,7 @@ import cutlass
 from cutlass import Constexpr, Int32, Int64, const_expr, cute, range_constexpr
 
 from ..hardware import gather, ptx
-from ..hardware.cta import WARPGROUP
+from ..hardware.cta import WARPGROUP, sync_warpgroup
 from ..hardware.pipeline import Pipeline, arrive_after_copies, copy_arrivals
 from ..hardware.swizzle import chunk_offset, swizzled_tile
 from ..variant import Variant
@@ -43,11 +43,6 @@ class Run(NamedTuple):
     own_turn: Int32  # the consumer's steps before the first
     key: Int32  # of the CTA's step 0, were it in this span
     writer: Writer
-
-
-def sync_warpgroup(number: Int32 | int) -> None:
-    ptx.fence_async_proxy()
-    cute.arch.barrier(barrier_id=1 + number, number_of_threads=128)
 
 
 class PipelinedKernel(ScoringKernel):

@@ -24,7 +24,6 @@ from .pipelined import (
     PipelinedKernel,
     Run,
     Steps,
-    sync_warpgroup,
 )
 from .scoring import Span, Writer, is_negative, read_scales
 
@@ -64,7 +63,7 @@ class Kernel(PipelinedKernel):
     def finish_step(self, steps: Steps, turn: Int32, warp: Int32) -> None:
         if not self.is_scaled:
             return super().finish_step(steps, turn, warp)
-        sync_warpgroup(CONSUMERS)
+        cta.sync_warpgroup(CONSUMERS)
         held = _scales(steps, CONSUMERS + steps.pipeline.stage(turn))
         hold_scales(self.key_tile(steps, turn), SPARE_VECTOR, held, warp)
         return steps.pipeline.publish(turn)
@@ -74,7 +73,7 @@ class Kernel(PipelinedKernel):
         if self.is_scaled:
             held = _scales(steps, warp >> 2)
             hold_scales(self.query_tile(steps, warp), SPARE_VECTOR, held, warp, is_negative(p))
-            sync_warpgroup(warp >> 2)
+            cta.sync_warpgroup(warp >> 2)
         return writer
 
     @cute.jit

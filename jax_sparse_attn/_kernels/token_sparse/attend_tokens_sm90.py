@@ -144,8 +144,7 @@ class Kernel(FedKernel):
             ptx.store_matrices(shared.query_tail + offset, words)
         query = self.read_heads(tile, first_row, range(0, self.held, 16))
         self.release_heads(shared.feed, turn, first_row)
-        ptx.fence_async_proxy()
-        cute.arch.barrier(barrier_id=1, number_of_threads=32 * SOFTMAX_WARPS)
+        cta.sync_warpgroup(0)
         return query
 
     @cute.jit
