@@ -81,7 +81,8 @@ STEPS = {
         0,
         [
             (range(8), {"STSM": 4, PRODUCT: 24, EXP: 32}),
-            (range(8, 12), {"ARRIVES": 1, PRODUCT: 16, "REDG": 16, COPY: 16}),
+            (range(8, 12), {"REDG": 16, PRODUCT: 16}),
+            (range(12, 16), {"ARRIVES": 1, COPY: 16}),
         ],
     ),
     "sm_90a/score_blocks.sm90.bfloat16.h128": Step(

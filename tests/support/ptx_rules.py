@@ -102,18 +102,19 @@ def violations(ptx):
 def register_budget_fits(ptx, launch_registers, givers=1):
     """Whether the others can grow by what `givers` warpgroups give up. If not, they wait forever.
 
-    Where they grow to two sizes, only one warpgroup takes the larger.
+    Where they grow or shrink to two sizes, only one warpgroup takes the larger.
     """
     warpgroups = int(re.search(r"\.reqntid (\d+)", ptx)[1]) // 128
     highs, lows = (
         sorted({int(count) for count in re.findall(rf"setmaxnreg\.{way}\S*\s+(\d+);", ptx)})
         for way in ("inc", "dec")
     )
-    [low], highs = lows or [launch_registers], highs or [launch_registers]
-    allowed = not lows or all(count % 8 == 0 and 24 <= count <= 256 for count in (low, *highs))
-    wanted = highs[-1] + (warpgroups - 1 - givers) * highs[0] + givers * low
+    allowed = not lows or all(count % 8 == 0 and 24 <= count <= 256 for count in (*lows, *highs))
+    lows, highs = lows or [launch_registers], highs or [launch_registers]
+    givers = max(givers, len(lows))
+    wanted = highs[-1] + (warpgroups - 1 - givers) * highs[0] + lows[-1] + (givers - 1) * lows[0]
     return (
         allowed
-        and low <= launch_registers <= highs[0]
+        and lows[-1] <= launch_registers <= highs[0]
         and wanted <= warpgroups * launch_registers <= 512
     )

@@ -113,16 +113,16 @@ class Kernel(ptx.Static):
     ) -> None:
         key, value, query, d_output, stored = (self.tile(base, i) for i in range(5))
         scores, d_weights = fragments.accumulator(ROWS), fragments.accumulator(ROWS)
-        columns = base + self.columns_at
+        columns = Columns(base + self.columns_at, ROWS)
         mma.tile_times_transposed(scores, key.at(16 * warp), query, self.head_dim)
-        score_gradients.recompute_weights(p, scores, columns, 16 * warp, usual)
+        score_gradients.recompute_weights(p, scores, columns.biases(), columns, 16 * warp, usual)
         weights = fragments.round_weights(scores, self.dtype)
         mma.tile_times_transposed(d_weights, value.at(16 * warp), d_output, self.head_dim)
-        weights, d_scores = score_gradients.product_operands(
-            p, weights, d_weights, columns, self.dtype, boost
-        )
+        d_scores = score_gradients.key_operand(p, weights, d_weights, columns, self.dtype, boost)
         stored.at(16 * warp).store(d_scores)
-        mma.add_product(d_value, weights, d_output)
+        mma.add_product(
+            d_value, score_gradients.value_operand(p, weights, columns, self.dtype), d_output
+        )
         mma.add_product(d_key, d_scores, query)
 
     def add_d_query(

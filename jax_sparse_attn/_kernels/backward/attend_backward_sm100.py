@@ -84,10 +84,10 @@ class Kernel(SwizzledTiles):
     def query_tile(self, shared: Shared, turn: Int32) -> Int32:
         return shared.base + self.queries_at + shared.queries.stage(turn) * self.query_bytes
 
-    def columns(self, shared: Shared, turn: Int32, half: Int32) -> Int32:
+    def columns(self, shared: Shared, turn: Int32, half: Int32) -> Columns:
         """Of the first or the second 64 rows."""
         index = 2 * shared.columns.stage(turn) + half
-        return shared.base + self.columns_at + index * SHARE * COLUMN_BYTES
+        return Columns(shared.base + self.columns_at + index * SHARE * COLUMN_BYTES, SHARE)
 
     def initialize(self, items: Pipeline, pipelines: list[Pipeline]) -> None:
         block, queries, d_outputs, columns, weights, d_scores, d_queries = pipelines
@@ -169,7 +169,7 @@ class Kernel(SwizzledTiles):
     ) -> None:
         shared.columns.wait_empty(turn)
         for i, row in enumerate(rows):
-            Columns(self.columns(shared, turn, gatherer), SHARE).write(p, 16 * i, row)
+            self.columns(shared, turn, gatherer).write(p, 16 * i, row)
         arrive_after_copies(shared.columns.full(turn))
         shared.columns.publish(turn)
         for array, pipeline, tile in (
@@ -272,9 +272,9 @@ class Kernel(SwizzledTiles):
         shared.columns.wait_full(turn)
         tmem.await_mma_warp(shared.weights, turn)
         for i, scores in enumerate(tmem.load(at, SHARE)):
-            score_gradients.recompute_weights(p, scores, columns, keys[i], usual)
+            score_gradients.recompute_weights(p, scores, columns.biases(), columns, keys[i], usual)
             weights.append(fragments.round_weights(scores, self.dtype))
-            operand = score_gradients.times_shares(p, weights[i], columns, self.dtype)
+            operand = score_gradients.value_operand(p, weights[i], columns, self.dtype)
             tmem.store_operand(at[i], operand)
         tmem.await_stores()
         tmem.hand_over(shared.weights)
@@ -297,7 +297,7 @@ class Kernel(SwizzledTiles):
         for i, key in enumerate(keys):
             at = tmem.warp_tile_address(shared.tensor_memory + D_WEIGHTS + SHARE * half, key)
             [d_weights] = tmem.load([at], SHARE)
-            _, d_scores = score_gradients.product_operands(
+            d_scores = score_gradients.key_operand(
                 p, weights[i], d_weights, columns, self.dtype, boost
             )
             tmem.store_operand(at, d_scores)
@@ -330,7 +330,7 @@ class Kernel(SwizzledTiles):
     def add_d_query(self, p: AttendBackward, shared: Shared, turn: Int32, quarter: Int32) -> None:
         rows = [32 * quarter + 16 * i for i in WARP_TILES]
         shared.columns.wait_full(turn)
-        columns = Columns(self.columns(shared, turn, quarter >> 1), SHARE)
+        columns = self.columns(shared, turn, quarter >> 1)
         targets = [columns.sum_rows(row & SHARE - 1) for row in rows]
         shared.columns.release(turn)
         tmem.await_mma_warp(shared.d_queries, turn)

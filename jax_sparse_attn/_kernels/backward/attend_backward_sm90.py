@@ -3,25 +3,24 @@
 The grid is persistent; gradients/work_items.py says how it claims work, and gradients/row_work.py
 what a CTA may do before and after that. A gathered tile is 64 rows.
 
-    consumers   one warpgroup for each 64 keys: four products a tile, dK and dV in registers. They
-                never wait for each other, so one's exponentials overlap the other's products.
-    producer    the last warpgroup: claims work, loads blocks, gathers two tiles ahead, and computes
-                dQ and adds it to global memory, so that no consumer waits for those additions
+    consumers   one warpgroup for each 64 keys: four products a tile, dK and dV in registers
+    adders      the next warpgroup: computes dQ, and adds it to global memory
+    gatherers   the last one: claims work items, loads their blocks and gathers their rows
 
-    pipeline         guards                       full after              empty after
-    block            the work item, K and V       their TMA loads         the producer's last dQ
-    row_pipeline     a tile's Q, dO and columns   the producer's copies   the consumers' dK and dV
-    score_pipeline   a tile's dS, [keys, rows]    the consumers' stores   the producer's dQ
+    pipeline         guards                       full after        empty after
+    block            the work item, K and V       their TMA loads   the last dQ
+    row_pipeline     a tile's Q, dO and columns   the gather        dK, and the adders' read
+    score_pipeline   a tile's dS, [keys, rows]    its stores        its dQ
 
-The gathers run on into the next work item, so only its block loads while the consumers flush. They
-read their work item again for that, and so shared memory keeps the last few.
+The products keep shared memory so busy that a read of it is slow, so consumers start theirs before
+they wait for a product. The others read a work item again at its end, and so shared memory keeps
+the last few.
 """
 
 from typing import NamedTuple
 
 import cutlass
-from cutlass import Constexpr, Float32, Int32, Int64, const_expr, cute
-from cutlass.memory import SmemAllocator
+from cutlass import Constexpr, Float32, Int32, cute
 
 from ..cache.block_loads import load_block
 from ..cache.pages import Chunk
@@ -30,19 +29,20 @@ from ..gradients import accumulate, row_work, work_items
 from ..gradients.work_items import WORK_ITEM_BYTES, Row, WorkItem
 from ..hardware import cta, fragments, gather, ptx, wgmma
 from ..hardware.cta import WARPGROUP
-from ..hardware.pipeline import Pipeline, arrive_after_copies, copy_arrivals, make_pipeline
+from ..hardware.pipeline import Pipeline, arrive_after_copies, copy_arrivals
+from ..hardware.shared_layout import SharedLayout
 from ..hardware.swizzle import store_warp_tile, swizzled_tile, transposed
 from ..variant import Variant
 from . import score_gradients
 from .params import AttendBackward
-from .score_gradients import COLUMN_BYTES, Columns, operands
+from .score_gradients import COLUMN_BYTES, Biases, Columns, differentiate
 
 ROWS = 64
 ROW_STAGES, SCORE_STAGES, KEPT_WORK_ITEMS = 3, 2, 4
-AHEAD = ROW_STAGES - 1  # gathered tiles between a gather and the dQ that follows it
 NOTE_AT = WORK_ITEM_BYTES - 4  # the word that a work item has to spare
 QUERY, D_OUTPUT = range(2)  # the parts of a gathered tile, which meet the keys and the values
-CONSUMER_REGISTERS, PRODUCER_REGISTERS = 216, 72  # with two consumers; 168 each at launch
+CONSUMER_REGISTERS, ADDER_REGISTERS, GATHERER_REGISTERS = 208, 64, 32
+AMONG_GATHERERS, AMONG_CONSUMERS, AMONG_ADDERS = 1, 2, 3  # named barriers
 
 
 class Shared(NamedTuple):
@@ -67,29 +67,26 @@ class Kernel(SwizzledTiles):
 
     def __init__(self, variant: Variant) -> None:
         super().__init__(variant)
-        self.consumers = self.block_size // 64
-        self.threads = 128 * (self.consumers + 1)
+        self.adder = WARPGROUP * self.block_size // 64  # each role's first warp
+        self.gatherer = self.adder + WARPGROUP
+        self.threads = 32 * (self.gatherer + WARPGROUP)
         self.score_bytes = 2 * ROWS * self.block_size
         self.rows_at = 2 * self.block_bytes
         self.scores_at = self.rows_at + ROW_STAGES * 2 * self.query_bytes
         self.columns_at = self.scores_at + SCORE_STAGES * self.score_bytes
         self.work_items_at = self.columns_at + ROW_STAGES * ROWS * COLUMN_BYTES
         size = self.work_items_at + KEPT_WORK_ITEMS * WORK_ITEM_BYTES
-        assert row_work.staging_bytes(self.threads // 32, self.head_dim) <= self.columns_at
-
-        @cute.struct
-        class Storage:
-            data: cute.struct.Align[cute.struct.MemRange[cutlass.Uint8, size], 1024]
-            barriers: cute.struct.MemRange[Int64, 2 * (1 + ROW_STAGES + SCORE_STAGES)]
-
-        self.storage, self.shared_bytes = Storage, ptx.struct_bytes(Storage)
+        assert row_work.staging_bytes(self.gatherer, self.head_dim) <= self.columns_at
+        self.layout = SharedLayout(size, (1, ROW_STAGES, SCORE_STAGES))
+        self.shared_bytes = self.layout.size
 
     def gathered_tile_rows(self, shared: Shared, turn: Int32) -> Int32:
         """The address of a gathered tile's queries. Its output gradients follow them."""
         return shared.base + self.rows_at + shared.row_pipeline.stage(turn) * 2 * self.query_bytes
 
-    def gathered_tile_columns(self, shared: Shared, turn: Int32) -> Int32:
-        return shared.base + self.columns_at + shared.row_pipeline.stage(turn) * ROWS * COLUMN_BYTES
+    def columns(self, shared: Shared, turn: Int32) -> Columns:
+        offset = self.columns_at + shared.row_pipeline.stage(turn) * ROWS * COLUMN_BYTES
+        return Columns(shared.base + offset, ROWS)
 
     def gathered_tile_scores(self, shared: Shared, turn: Int32) -> Int32:
         return shared.base + self.scores_at + shared.score_pipeline.stage(turn) * self.score_bytes
@@ -104,38 +101,33 @@ class Kernel(SwizzledTiles):
     @cute.jit
     def run(self, p: AttendBackward) -> None:
         warp = cta.warp_number()
-        storage = SmemAllocator().allocate(self.storage)
-        barriers = storage.barriers.data_ptr()
-        shared = Shared(
-            storage.data.data_ptr().toint(),
-            make_pipeline(barriers, 1),
-            make_pipeline(barriers + 2, ROW_STAGES),
-            make_pipeline(barriers + 2 + 2 * ROW_STAGES, SCORE_STAGES),
-        )
+        base, pipelines, _ = self.layout.open()
+        shared = Shared(base, *pipelines)
         if cute.arch.thread_idx()[0] == 0:
-            consumer_warps, producer_warps = WARPGROUP * self.consumers, WARPGROUP
-            gathers = copy_arrivals(producer_warps) + producer_warps
-            shared.block.initialize(consumers=1)  # unused: the producer's own barrier frees it
-            shared.row_pipeline.initialize(consumers=consumer_warps, producers=gathers)
-            shared.score_pipeline.initialize(consumers=producer_warps, producers=consumer_warps)
-        row_work.prepare(p.row_work, p.plan, shared.base, self)
+            gathers = copy_arrivals(WARPGROUP) + WARPGROUP
+            shared.block.initialize(consumers=WARPGROUP)
+            shared.row_pipeline.initialize(consumers=self.gatherer, producers=gathers)
+            shared.score_pipeline.initialize(consumers=WARPGROUP, producers=self.adder)
+        if warp < self.gatherer:  # shared memory has no room for more
+            row_work.prepare(p.row_work, p.plan, shared.base, self)
         cta.publish_barriers()
 
-        if warp < 4 * self.consumers:
-            if const_expr(self.consumers == 2):
-                cute.arch.setmaxregister_increase(CONSUMER_REGISTERS)
+        if warp < self.adder:
+            cute.arch.setmaxregister_increase(CONSUMER_REGISTERS)
             scale_log2 = ptx.times_factor(p.scale_log2, p.scale_factor)
             own = p._replace(scale_log2=scale_log2)
             if p.has_sinks != 0:
                 self.consumer(own, shared, warp, self.walk_with_sinks)
             else:
                 self.consumer(own, shared, warp, self.walk)
-            cute.arch.barrier(barrier_id=2, number_of_threads=128 * self.consumers)
+            cute.arch.barrier(barrier_id=AMONG_CONSUMERS, number_of_threads=32 * self.adder)
             row_work.round_gradients(p.row_work, p.plan, shared.base, self)
+        elif warp < self.gatherer:
+            cute.arch.setmaxregister_decrease(ADDER_REGISTERS)
+            self.add_d_queries(p, shared, (warp & 3) * 16)
         else:
-            if const_expr(self.consumers == 2):
-                cute.arch.setmaxregister_decrease(PRODUCER_REGISTERS)
-            self.producer(p, shared, (warp & 3) * 16)
+            cute.arch.setmaxregister_decrease(GATHERER_REGISTERS)
+            self.gather(p, shared, (warp & 3) * 16)
 
     @cute.jit
     def consumer(self, p: AttendBackward, shared: Shared, warp: Int32, walk: Constexpr) -> None:
@@ -169,23 +161,25 @@ class Kernel(SwizzledTiles):
         self, p: AttendBackward, shared: Shared, own: Consumer, first: Int32, end: Int32
     ) -> None:
         """dV runs beside the arithmetic of dS, and the next scores follow dK without a pause."""
-        scores = self.await_scores(shared, own.warp, first)
+        scores, biases = self.await_scores(shared, own.warp, first)
         for turn in cutlass.range(first, end, unroll=1):
-            weights, d_weights = self.weigh(p, shared, own, turn, scores)
+            weights, d_weights = self.weigh(p, shared, own, turn, scores, biases)
             self.start_sum(shared, turn, own.d_value, weights, D_OUTPUT)
+            deltas = list(self.columns(shared, turn).deltas())
             wgmma.wait(1)
-            columns = self.gathered_tile_columns(shared, turn)
-            _, d_scores = operands(weights, d_weights, columns, self.dtype, own.boost, False)
+            d_scores = differentiate(weights, d_weights, deltas, self.dtype, own.boost)
             ptx.keep(*d_scores)
             wgmma.wait()
             following = cutlass.min(turn + 1, end - 1)  # the last scores go unused
             shared.row_pipeline.wait_full(following)
+            shared.score_pipeline.wait_empty(turn)
             self.store_d_scores(shared, own.warp, turn, d_scores)
             self.start_sum(shared, turn, own.d_key, d_scores, QUERY)
             self.publish_d_scores(shared, turn)
             self.start_product(shared, own.warp, following, scores, QUERY)
             wgmma.wait(1)
             shared.row_pipeline.release(turn)
+            biases = self.columns(shared, following).biases()
             wgmma.wait()
 
     @cute.jit
@@ -194,12 +188,15 @@ class Kernel(SwizzledTiles):
     ) -> None:
         """dV takes other weights than dS does, which leaves no registers to overlap them."""
         for turn in cutlass.range(first, end, unroll=1):
-            scores = self.await_scores(shared, own.warp, turn)
-            weights, d_weights = self.weigh(p, shared, own, turn, scores)
+            scores, biases = self.await_scores(shared, own.warp, turn)
+            weights, d_weights = self.weigh(p, shared, own, turn, scores, biases)
             wgmma.wait()
-            columns = self.gathered_tile_columns(shared, turn)
-            weights, d_scores = operands(weights, d_weights, columns, self.dtype, own.boost, True)
+            shared.score_pipeline.wait_empty(turn)  # here, or ptxas unpacks all weights and spills
+            columns = self.columns(shared, turn)
+            deltas, shares = columns.deltas(), columns.shares()
+            d_scores = differentiate(weights, d_weights, deltas, self.dtype, own.boost, shares)
             self.store_d_scores(shared, own.warp, turn, d_scores)
+            weights = score_gradients.times_shares(weights, columns, self.dtype)
             self.start_sum(shared, turn, own.d_value, weights, D_OUTPUT)
             self.start_sum(shared, turn, own.d_key, d_scores, QUERY)
             self.publish_d_scores(shared, turn)
@@ -222,19 +219,26 @@ class Kernel(SwizzledTiles):
         rows = self.gathered_tile_rows(shared, turn) + which * self.query_bytes
         wgmma.start(sums, left, transposed(self.tile(rows, ROWS)), accumulate=True)
 
-    def await_scores(self, shared: Shared, warp: Int32, turn: Int32) -> cute.Tensor:
+    def await_scores(self, shared: Shared, warp: Int32, turn: Int32) -> tuple[cute.Tensor, Biases]:
         shared.row_pipeline.wait_full(turn)
         ptx.fence_async_proxy()
         self.start_product(shared, warp, turn, scores := fragments.accumulator(ROWS), QUERY)
+        biases = self.columns(shared, turn).biases()
         wgmma.wait()
-        return scores
+        return scores, biases
 
     def weigh(
-        self, p: AttendBackward, shared: Shared, own: Consumer, turn: Int32, scores: cute.Tensor
+        self,
+        p: AttendBackward,
+        shared: Shared,
+        own: Consumer,
+        turn: Int32,
+        scores: cute.Tensor,
+        biases: Biases,
     ) -> tuple[list[Int32], cute.Tensor]:
         """The rounded weights, and their gradients, whose product is still running."""
-        columns = self.gathered_tile_columns(shared, turn)
-        score_gradients.recompute_weights(p, scores, columns, 16 * own.warp, own.usual)
+        columns = self.columns(shared, turn)
+        score_gradients.recompute_weights(p, scores, biases, columns, 16 * own.warp, own.usual)
         weights = fragments.round_weights(scores, self.dtype)
         ptx.keep(*weights)  # the scores' registers must be free before the next product
         d_weights = fragments.accumulator(ROWS)
@@ -244,7 +248,6 @@ class Kernel(SwizzledTiles):
     def store_d_scores(
         self, shared: Shared, warp: Int32, turn: Int32, d_scores: list[Int32]
     ) -> None:
-        shared.score_pipeline.wait_empty(turn)
         store_warp_tile(self.gathered_tile_scores(shared, turn), 16 * warp, d_scores)
 
     def publish_d_scores(self, shared: Shared, turn: Int32) -> None:
@@ -253,37 +256,28 @@ class Kernel(SwizzledTiles):
         shared.score_pipeline.publish(turn)
 
     @cute.jit
-    def producer(self, p: AttendBackward, shared: Shared, first_row: Int32) -> None:
-        number, l2_group, gathered_tiles = Int32(0), Int32(0), Int32(1)
-        turn, added = Int32(0), Int32(0)  # the work item's first tile, and the next to get its dQ
+    def gather(self, p: AttendBackward, shared: Shared, first_row: Int32) -> None:
+        number, turn, l2_group, gathered_tiles = Int32(0), Int32(0), Int32(0), Int32(1)
         own_plan = row_work.own_plan(p.row_work, p.plan)
         while gathered_tiles > 0:
             place, row = self.work_item(shared, number), first_row + (ptx.fresh("laneid") & 15)
-            if ptx.fresh("tid.x") == 128 * self.consumers:
+            if ptx.fresh("tid.x") == self.threads - 1:
                 l2_group = work_items.claim(own_plan, l2_group, place)
                 has_large = row_work.await_prepared(p.row_work, p.plan, l2_group)
                 ptx.store_shared(place + NOTE_AT, [2 * l2_group + has_large])
-            _sync_producer()
+            cute.arch.barrier(barrier_id=AMONG_GATHERERS, number_of_threads=32 * WARPGROUP)
             gathered_tiles = _gathered_tiles(p, work_items.read_work_item(place))
             pair = work_items.read_pair(p.plan, work_items.read_work_item(place), row)
-            for i in cutlass.range(cutlass.max(gathered_tiles, AHEAD), unroll=1):
-                if i < gathered_tiles:
-                    own = work_items.move_to_row(p.plan, pair, row)
-                    self.gather(p, shared, turn + i, first_row, own)
-                    row += ROWS
-                    pair = work_items.read_pair(p.plan, work_items.read_work_item(place), row)
-                if added + AHEAD <= turn + i:
-                    self.add_d_query(p, shared, added, first_row)
-                    added += 1
-                if i == AHEAD - 1:
-                    _sync_producer()  # the last work item's dQ is added, and its keys are free
-                    if first_row == 0:
-                        self.load_block(p, shared, work_items.read_work_item(place))
-                    if (ptx.fresh("tid.x") == self.threads - 1) & (number > 0):
-                        [pairs] = ptx.load_shared(self.work_item(shared, number - 1))
-                        last_l2_group = self.read_note(shared, number - 1) >> 1
-                        row_work.report_added(p.row_work, p.plan, last_l2_group, pairs)
-            turn += gathered_tiles
+            if first_row == 0:
+                shared.block.wait_empty(number)
+                self.load_block(p, shared, work_items.read_work_item(place))
+            for _ in cutlass.range(gathered_tiles, unroll=1):
+                self.gather_tile(
+                    p, shared, turn, first_row, work_items.move_to_row(p.plan, pair, row)
+                )
+                row += ROWS
+                turn += 1
+                pair = work_items.read_pair(p.plan, work_items.read_work_item(place), row)
             number += 1
 
     @cute.jit
@@ -300,24 +294,43 @@ class Kernel(SwizzledTiles):
         else:
             shared.block.publish(0)
 
-    def gather(
+    def gather_tile(
         self, p: AttendBackward, shared: Shared, turn: Int32, first_row: Int32, row: Row
     ) -> None:
         shared.row_pipeline.wait_empty(turn)
         for i, array in enumerate((p.query, p.d_output)):
             tile = self.gathered_tile_rows(shared, turn) + i * self.query_bytes + 128 * first_row
             gather.gather_swizzled(array, row.query, self.head_dim, tile, ROWS)
-        Columns(self.gathered_tile_columns(shared, turn), ROWS).write(p, first_row, row)
+        self.columns(shared, turn).write(p, first_row, row)
         arrive_after_copies(shared.row_pipeline.full(turn))
         shared.row_pipeline.publish(turn)
 
     @cute.jit
+    def add_d_queries(self, p: AttendBackward, shared: Shared, first_row: Int32) -> None:
+        number, turn = Int32(0), Int32(0)
+        gathered_tiles = self.await_work_item(p, shared, number)
+        while gathered_tiles > 0:
+            for _ in cutlass.range(gathered_tiles, unroll=1):
+                self.add_d_query(p, shared, turn, first_row)
+                turn += 1
+            shared.block.release(number)
+            cute.arch.barrier(barrier_id=AMONG_ADDERS, number_of_threads=32 * WARPGROUP)
+            if ptx.fresh("tid.x") == 32 * self.adder:
+                [pairs] = ptx.load_shared(self.work_item(shared, number))
+                l2_group = self.read_note(shared, number) >> 1
+                row_work.report_added(p.row_work, p.plan, l2_group, pairs)
+            number += 1
+            gathered_tiles = self.await_work_item(p, shared, number)
+
+    @cute.jit
     def add_d_query(self, p: AttendBackward, shared: Shared, turn: Int32, first_row: Int32) -> None:
-        """64 channels at a time, which is what the producer's registers hold."""
+        """64 channels at a time, which is what the adders' registers hold."""
         d_scores = swizzled_tile(
             self.dtype, self.gathered_tile_scores(shared, turn), self.block_size, ROWS
         )
-        targets = Columns(self.gathered_tile_columns(shared, turn), ROWS).sum_rows(first_row)
+        shared.row_pipeline.wait_full(turn)
+        targets = self.columns(shared, turn).sum_rows(first_row)
+        shared.row_pipeline.release(turn)
         shared.score_pipeline.wait_full(turn)
         for first in cutlass.range(0, self.head_dim, 64, unroll=1):
             panel = shared.base + 2 * first * self.block_size
@@ -330,10 +343,6 @@ class Kernel(SwizzledTiles):
             accumulate.add_query_rows(
                 p.plan, p.query_sums, sums, targets, self.head_dim, first, "vectors"
             )
-
-
-def _sync_producer() -> None:
-    cute.arch.barrier(barrier_id=1, number_of_threads=32 * WARPGROUP)
 
 
 def _gathered_tiles(p: AttendBackward, work_item: WorkItem) -> Int32:

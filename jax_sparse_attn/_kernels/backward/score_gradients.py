@@ -4,7 +4,8 @@ A warp holds a warp tile of 16 keys, and the columns are query rows. Shared memo
 numbers for each column; gradients/statistics.py explains the bias, the delta and the share.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from itertools import repeat
 from typing import Any, NamedTuple
 
@@ -21,7 +22,15 @@ COLUMN_BYTES = 20
 _BIAS, _DELTA, _SHARE, _LIMIT, _SUMS = range(5)
 
 
-class Columns(NamedTuple):
+class Biases(NamedTuple):
+    """What every tile's weights need from its columns."""
+
+    least_limit: Int32  # of one lane's share of the columns
+    values: list[Float32]  # for each of this thread's elements
+
+
+@dataclass(frozen=True)
+class Columns(ptx.Static):
     """The numbers about a gathered tile's rows, as five lists."""
 
     address: Int32
@@ -48,11 +57,17 @@ class Columns(NamedTuple):
         for first in range(0, self.size, 8):
             yield from 2 * ptx.load_shared(own + 4 * (field * self.size + first), 2, kind)
 
-    def least_limit(self) -> Int32:
-        """Of one lane's share of the columns."""
+    def biases(self) -> Biases:
         share = self.size // 32
         limits = ptx.load_shared(self._at(_LIMIT, share * cute.arch.lane_idx()), share)
-        return ptx.select(limits[0] < limits[-1], limits[0], limits[-1])
+        least = ptx.select(limits[0] < limits[-1], limits[0], limits[-1])
+        return Biases(least, list(self.each(_BIAS)))
+
+    def deltas(self) -> Iterator[Float32]:
+        return self.each(_DELTA)
+
+    def shares(self) -> Iterator[Float32]:
+        return self.each(_SHARE)
 
     def has_large_bias(self) -> Boolean:
         """In one lane's share of the columns."""
@@ -66,22 +81,17 @@ class Columns(NamedTuple):
         return [ptx.load_shared(self._at(_SUMS, row + 8 * half))[0] for half in HALVES]
 
 
-def _cap_exponents(logits: cute.Tensor, address: Int32) -> None:
-    for i, bias in enumerate(Columns(address, 2 * cute.size(logits)).each(_BIAS)):
+def _cap_exponents(logits: cute.Tensor, columns: Columns) -> None:
+    for i, bias in enumerate(columns.each(_BIAS)):
         logits[i] = softmax.capped(logits[i], bias)
 
 
-def _hide_keys(logits: cute.Tensor, address: Int32, first_key: Int32) -> None:
-    limits = Columns(address, 2 * cute.size(logits)).each(_LIMIT, Int32)
+def _hide_keys(logits: cute.Tensor, columns: Columns, first_key: Int32) -> None:
+    limits = columns.each(_LIMIT, Int32)
     key = first_key + (ptx.fresh("laneid") >> 2)
     for i, limit in enumerate(limits):
         (hidden, visible), own = unpack_limit(limit), key + i // 2 % 2 * 8
         logits[i] = ptx.select((own >= hidden) & (own < visible), logits[i], -ptx.INF)
-
-
-def _add_biases(scores: cute.Tensor, address: Int32, scale_log2: Float32) -> None:
-    for i, bias in enumerate(Columns(address, 2 * cute.size(scores)).each(_BIAS)):
-        scores[i] = scores[i] * scale_log2 + bias
 
 
 def usual_limit(p: AttendBackward, first_key: Int32, has_large: Boolean | None = None) -> Int32:
@@ -95,15 +105,20 @@ def usual_limit(p: AttendBackward, first_key: Int32, has_large: Boolean | None =
 
 @cute.jit
 def recompute_weights(
-    p: AttendBackward, scores: cute.Tensor, address: Int32, first_key: Int32, usual: Int32
+    p: AttendBackward,
+    scores: cute.Tensor,
+    biases: Biases,
+    columns: Columns,
+    first_key: Int32,
+    usual: Int32,
 ) -> None:
     """Turn the scores of the warp tile at the block's `first_key` into weights, in place."""
-    least = Columns(address, 2 * cute.size(scores)).least_limit()
-    _add_biases(scores, address, p.scale_log2)
-    if cute.arch.vote_any_sync(least < usual):
-        if cute.arch.vote_any_sync(Columns(address, 2 * cute.size(scores)).has_large_bias()):
-            _cap_exponents(scores, address)
-        _hide_keys(scores, address, first_key)
+    for i in range_constexpr(cute.size(scores)):
+        scores[i] = scores[i] * p.scale_log2 + biases.values[i]
+    if cute.arch.vote_any_sync(biases.least_limit < usual):
+        if cute.arch.vote_any_sync(columns.has_large_bias()):
+            _cap_exponents(scores, columns)
+        _hide_keys(scores, columns, first_key)
     for i in range_constexpr(cute.size(scores)):
         scores[i] = ptx.exp2(scores[i])
 
@@ -115,55 +130,53 @@ def load_boost(p: AttendBackward, work_item: WorkItem, dtype: Any) -> Float32 | 
     return ptx.times_factor(Float32(1), p.boosts + 4 * Int64(work_item.batch))
 
 
-def _times_shares(weights: list[Int32], address: Int32, dtype: Any) -> list[Int32]:
-    shares = Columns(address, 4 * len(weights)).each(_SHARE)
+def times_shares(weights: list[Int32], columns: Columns, dtype: Any) -> list[Int32]:
+    shares = columns.shares()
     return ptx.pack(dtype, [weight * next(shares) for weight in ptx.unpack(dtype, weights)])
 
 
-@cute.jit
-def times_shares(
-    p: AttendBackward, weights: list[Int32], address: Int32, dtype: Constexpr
+def differentiate(
+    weights: list[Int32],
+    d_weights: cute.Tensor,
+    deltas: Iterable[Float32],
+    dtype: Any,
+    boost: Float32 | float,
+    shares: Iterable[Float32] | None = None,
 ) -> list[Int32]:
-    """The left operand of dV, for a kernel that needs it before dO @ V.T is there."""
+    """dS, given the rounded weights and dO @ V.T. Only calls with sinks have `shares`."""
+    numbers, d_scores = enumerate(zip(shares or repeat(1.0), deltas, strict=False)), []
+    for word in weights:
+        pair = zip(ptx.unpack(dtype, [word]), numbers, strict=False)
+        products = [w * (share * boost * d_weights[i] - delta) for w, (i, (share, delta)) in pair]
+        d_scores += ptx.pack(dtype, products)
+    return d_scores
+
+
+@cute.jit
+def value_operand(
+    p: AttendBackward, weights: list[Int32], columns: Columns, dtype: Constexpr
+) -> list[Int32]:
+    """The left operand of dV, with sinks or without."""
     if p.has_sinks != 0:
-        weights = _times_shares(weights, address, dtype)
+        weights = times_shares(weights, columns, dtype)
     return weights
 
 
-def operands(
-    weights: list[Int32],
-    d_weights: cute.Tensor,
-    address: Int32,
-    dtype: Any,
-    boost: Float32 | float,
-    has_sinks: bool,
-) -> tuple[list[Int32], list[Int32]]:
-    """The left operands of dV and of dK, given the rounded weights and dO @ V.T."""
-    columns, shared, d_scores = Columns(address, 2 * cute.size(d_weights)), [], []
-    deltas, shares = columns.each(_DELTA), columns.each(_SHARE) if has_sinks else repeat(1.0)
-    for i, word in enumerate(weights):
-        pair = [(w, next(shares), next(deltas)) for w in ptx.unpack(dtype, [word])]
-        products = [
-            w * (s * boost * d_weights[2 * i + j] - delta) for j, (w, s, delta) in enumerate(pair)
-        ]
-        d_scores += ptx.pack(dtype, products)
-        shared += ptx.pack(dtype, [w * s for w, s, _ in pair]) if has_sinks else [word]
-    return shared, d_scores
-
-
 @cute.jit
-def product_operands(
+def key_operand(
     p: AttendBackward,
     weights: list[Int32],
     d_weights: cute.Tensor,
-    address: Int32,
+    columns: Columns,
     dtype: Constexpr,
     boost: Float32 | float,
-) -> tuple[list[Int32], list[Int32]]:
-    """`operands`, for a kernel with one loop for calls with sinks and without."""
+) -> list[Int32]:
+    """The left operand of dK, with sinks or without."""
     d_scores = list(weights)
     if p.has_sinks != 0:
-        weights, d_scores = operands(weights, d_weights, address, dtype, boost, True)
+        d_scores = differentiate(
+            weights, d_weights, columns.deltas(), dtype, boost, columns.shares()
+        )
     else:
-        weights, d_scores = operands(weights, d_weights, address, dtype, boost, False)
-    return weights, d_scores
+        d_scores = differentiate(weights, d_weights, columns.deltas(), dtype, boost)
+    return d_scores

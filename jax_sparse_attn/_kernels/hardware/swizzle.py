@@ -55,13 +55,11 @@ def major_mode(tile: cute.Tensor) -> OperandMajorMode:
 def store_warp_tile(
     tile: Int32, first_row: Int32, words: Sequence[Int32], first_column: Int32 | int = 0
 ) -> None:
-    """Write a left operand within a tile's first panel."""
+    """Write a left operand within a tile's first panel, from a multiple of its width on."""
     lane = ptx.fresh("laneid")
+    first = tile + chunk_offset(0, first_row + (lane & 15), (first_column >> 3) + (lane >> 4))
     for k in range(0, len(words), 4):
-        offset = chunk_offset(
-            0, first_row + (lane & 15), k // 2 + (first_column >> 3) + (lane >> 4)
-        )
-        ptx.store_matrices(tile + offset, words[k : k + 4])
+        ptx.store_matrices(first ^ 8 * k, words[k : k + 4])
 
 
 def load_warp_tile(tile: Int32, first_row: Int32, panel_rows: int, columns: int) -> list[Int32]:
