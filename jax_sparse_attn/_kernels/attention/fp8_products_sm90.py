@@ -63,8 +63,7 @@ def _prepare(
     was_large = cute.arch.fmax(rows.bias[0], rows.bias[1]) > softmax.LARGE
     rare = cute.arch.vote_any_sync(unusual[0] | unusual[1] | was_large)
     while rare:  # at most once; an `if` would become predicates
-        own = online_softmax.own_logits(scores, scale_log2)
-        logits = [fragments.quad_max(softmax.candidate_row_max(logit, True)) for logit in own]
+        logits = online_softmax.largest_logits(online_softmax.own_logits(scores, scale_log2))
         peaks, bases = _follow(rows, logits, wanted)
         online_softmax.shift_large_rows(bases, scores, scale_log2, wanted)
         biases = [ptx.select(wanted[h], softmax.bias_for(bases[h]) + TOP, -ptx.INF) for h in HALVES]

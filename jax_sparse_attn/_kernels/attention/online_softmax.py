@@ -46,6 +46,11 @@ def own_logits(scores: cute.Tensor, scale_log2: Float32) -> list[Float32]:
     return [softmax.largest(row_values(scores, half)) * scale_log2 for half in HALVES]
 
 
+def largest_logits(own: Sequence[Float32]) -> list[Float32]:
+    """Each row's, given `own_logits`."""
+    return [quad_max(softmax.candidate_row_max(logit, True)) for logit in own]
+
+
 def exponentiate(
     scores: cute.Tensor,
     scale_log2: Float32,
@@ -246,7 +251,7 @@ def normalizer(row_max: Float32, row_sum: Float32) -> tuple[Float32, Float32]:
 def block_biases(scores: cute.Tensor, scale_log2: Float32) -> tuple[list[Float32], list[Float32]]:
     """For a lone block: each row's max, and the bias to exponentiate its scores with."""
     own = own_logits(scores, scale_log2)
-    row_maxes = [quad_max(softmax.candidate_row_max(logit, True)) for logit in own]
+    row_maxes = largest_logits(own)
     biases = [-row_max for row_max in row_maxes]
     return row_maxes, settle_biases(scores, scale_log2, biases, softmax.below_row_max, own)
 

@@ -55,8 +55,7 @@ class Products(SwizzledTiles):
         row_maxes, biases = online_softmax.quick_block_biases(scores, scale_log2)
         biases = [bias + top for bias in biases] if top else biases
         baton.take()
-        midway = 3 / 4 if self.block_size == 128 else 5 / 8, baton.hand_on
-        row_sums = online_softmax.exponentiate(scores, scale_log2, biases, midway)
+        row_sums = online_softmax.exponentiate(scores, scale_log2, biases, (3 / 4, baton.hand_on))
         results = [online_softmax.normalizer(row_maxes[h], row_sums[h] * 2**-top) for h in HALVES]
         return [(factor * 2**-top, lse) for factor, lse in results]
 

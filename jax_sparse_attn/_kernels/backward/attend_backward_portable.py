@@ -5,6 +5,8 @@ Each warp holds dK and dV of 16 keys, and then computes a share of the tile's dQ
 tile's rows arrive.
 """
 
+from functools import partial
+
 import cutlass
 from cutlass import Float32, Int32, cute, range_constexpr
 
@@ -47,14 +49,9 @@ class Kernel(ptx.Static):
         base = cta.allocate_bytes(self.shared_bytes, 128)
         warp = cta.warp_number()
         p = p._replace(scale_log2=ptx.times_factor(p.scale_log2, p.scale_factor))
-        l2_group, pairs = Int32(0), Int32(1)
-        while pairs > 0:
-            work_item, l2_group = work_items.claim_together(
-                p.plan, l2_group, base + self.work_item_at
-            )
-            pairs = work_item.pairs
-            if pairs > 0:
-                self.walk(p, base, warp, work_item)
+        work_items.visit_together(
+            p.plan, base + self.work_item_at, partial(self.walk, p, base, warp)
+        )
 
     @cute.jit
     def walk(self, p: AttendBackward, base: Int32, warp: Int32, work_item: WorkItem) -> None:
@@ -119,10 +116,9 @@ class Kernel(ptx.Static):
         weights = fragments.round_weights(scores, self.dtype)
         mma.tile_times_transposed(d_weights, value.at(16 * warp), d_output, self.head_dim)
         d_scores = score_gradients.key_operand(p, weights, d_weights, columns, self.dtype, boost)
+        weights = score_gradients.value_operand(p, weights, columns, self.dtype)
         stored.at(16 * warp).store(d_scores)
-        mma.add_product(
-            d_value, score_gradients.value_operand(p, weights, columns, self.dtype), d_output
-        )
+        mma.add_product(d_value, weights, d_output)
         mma.add_product(d_key, d_scores, query)
 
     def add_d_query(

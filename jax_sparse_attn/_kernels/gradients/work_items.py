@@ -7,7 +7,7 @@ items are claimed L2 group by L2 group, so that all CTAs work on queries and sum
 from typing import NamedTuple
 
 import cutlass
-from cutlass import Int32, cute, range_constexpr
+from cutlass import Constexpr, Int32, cute, range_constexpr
 
 from ..hardware import ptx
 from .params import L2_GROUP_WORDS, PAIR_WORDS, WORK_ITEM_WORDS, L2Group, Plan
@@ -73,12 +73,17 @@ def read_work_item(shared: Int32) -> WorkItem:
 
 
 @cute.jit
-def claim_together(plan: Plan, l2_group: Int32, shared: Int32) -> tuple[WorkItem, Int32]:
-    """`claim` for a whole CTA, which must pass another barrier before it calls this again."""
-    if cute.arch.thread_idx()[0] == 0:
-        l2_group = claim(plan, l2_group, shared)
-    cute.arch.sync_threads()
-    return read_work_item(shared), l2_group
+def visit_together(plan: Plan, shared: Int32, visit: Constexpr) -> None:
+    """A whole CTA claims work items until none is left. `visit` must pass a barrier of them all."""
+    l2_group, pairs = Int32(0), Int32(1)
+    while pairs > 0:
+        if cute.arch.thread_idx()[0] == 0:
+            l2_group = claim(plan, l2_group, shared)
+        cute.arch.sync_threads()
+        work_item = read_work_item(shared)
+        pairs = work_item.pairs
+        if pairs > 0:
+            visit(work_item)
 
 
 def read_pair(plan: Plan, work_item: WorkItem, row: Int32) -> Row:

@@ -5,6 +5,7 @@ pairs, 16 for each warp. A family supplies the teacher.
 """
 
 from collections.abc import Callable
+from functools import partial
 
 import cutlass
 from cutlass import Int32, cute
@@ -60,20 +61,17 @@ class IndexLossKernel(ptx.Static):
         base = cta.allocate_bytes(self.shared_bytes, 1024)
         warp = cta.warp_number()
         p = p._replace(teacher_scale_log2=ptx.times_factor(p.teacher_scale_log2, p.scale_factor))
-        l2_group, pairs = Int32(0), Int32(1)
-        while pairs > 0:
-            work_item, l2_group = work_items.claim_together(
-                p.plan, l2_group, base + self.work_item_at
-            )
-            pairs = work_item.pairs
-            if pairs > 0:
-                self.load_keys(p, base, work_item)
-                for first in cutlass.range(16 * warp, pairs + 16 * warp, PAIRS, unroll=1):
-                    row = first + (cute.arch.lane_idx() & 15)
-                    pair = work_items.move_to_row(
-                        p.plan, work_items.read_pair(p.plan, work_item, row), row
-                    )
-                    self.gathered_tile(p, base, warp, work_item, pair)
+        work_items.visit_together(
+            p.plan, base + self.work_item_at, partial(self.walk, p, base, warp)
+        )
+
+    @cute.jit
+    def walk(self, p: IndexLoss, base: Int32, warp: Int32, work_item: WorkItem) -> None:
+        self.load_keys(p, base, work_item)
+        for first in cutlass.range(16 * warp, work_item.pairs + 16 * warp, PAIRS, unroll=1):
+            row = first + (cute.arch.lane_idx() & 15)
+            pair = work_items.move_to_row(p.plan, work_items.read_pair(p.plan, work_item, row), row)
+            self.gathered_tile(p, base, warp, work_item, pair)
 
     def load_keys(self, p: IndexLoss, base: Int32, work_item: WorkItem) -> None:
         chunk, size = Chunk(work_item.first_key, work_item.keys, work_item.kv_head), self.block_size

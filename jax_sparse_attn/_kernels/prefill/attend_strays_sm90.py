@@ -15,7 +15,7 @@ Shared memory is the stages of keys and values, then a query tile for each consu
 from typing import NamedTuple
 
 import cutlass
-from cutlass import Boolean, Int32, Int64, const_expr, cute
+from cutlass import Boolean, Int32, Int64, cute
 from cutlass.memory import SmemAllocator
 
 from ..attention.fp8_products_sm90 import products_for
@@ -51,7 +51,6 @@ class Kernel:
     def __init__(self, variant: Variant) -> None:
         self.products = products = products_for(variant)
         self.stages = stages = stray_producer.stage_count(products.block_bytes)
-        self.looks_late = products.block_size == 128  # during P @ V; with 64 it gains nothing
         self.loaders = WARPGROUP if products.quantized else 1  # warps
         tile_bytes = stages * 2 * products.block_bytes + CONSUMERS * products.query_bytes
 
@@ -127,16 +126,13 @@ class Kernel:
         wgmma.wait()
         while share.gathered_tile(lap) < share.end_gathered_tile:
             self.gather_queries(p, following, query, first_row)
-            if const_expr(not self.looks_late):
-                ahead = self.look_ahead(p, share, lap, warp, pairs, following)
             acc_o = fragments.accumulator(products.head_dim)
             weights, results = products.weigh_block(scores, p.scale_log2, baton)
             # Passes at once, but its loop ends a basic block. Without that the compiler moves the
             # softmax in among the next products, runs out of registers and serializes them.
             ptx.keep(*weights, *results[0], *results[1])
             pipeline.wait_full(turn)
-            if const_expr(self.looks_late):
-                ahead = self.look_ahead(p, share, lap, warp, pairs, following)
+            ahead = self.look_ahead(p, share, lap, warp, pairs, following)
             pairs, lap, following = following.pairs, ahead.next_lap, ahead.following
             products.weigh_values(acc_o, weights, key + products.block_bytes)
 

@@ -3,7 +3,7 @@
 In Q @ K.T a warp has half of the chunk's tokens and half of the channels.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from cutlass import Int32, cute, range_constexpr
 
@@ -38,7 +38,13 @@ class Kernel(PortableKernel):
 
     @cute.jit
     def step(
-        self, p: Tokens, state: State, base: Int32, tile: Int32, words: list[Int32], scores: Any
+        self,
+        p: Tokens,
+        state: State,
+        base: Int32,
+        tile: Int32,
+        words: list[Int32],
+        scores: cute.Tensor,
     ) -> None:
         factors, acc_o = state.rows.step(p, scores, words[0]), state.acc_o
         if cute.arch.vote_any_sync((factors[0] != 1.0) | (factors[1] != 1.0)):

@@ -72,7 +72,13 @@ class PortableKernel(TokenKernel):
         raise NotImplementedError
 
     def step(
-        self, p: Tokens, state: Any, base: Int32, tile: Int32, words: list[Int32], scores: Any
+        self,
+        p: Tokens,
+        state: Any,
+        base: Int32,
+        tile: Int32,
+        words: list[Int32],
+        scores: cute.Tensor,
     ) -> None:
         """`words` say which entries count, and where in the list the chunk starts."""
         raise NotImplementedError

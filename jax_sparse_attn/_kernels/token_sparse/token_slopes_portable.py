@@ -3,7 +3,7 @@
 Warps 0 and 1 have half of the channels of Q @ K.T each, and warps 2 and 3 of dO @ V.T.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from cutlass import Int32, cute
 
@@ -46,7 +46,13 @@ class Kernel(PortableKernel):
         return as_accumulator(self.pair_sum(base, 0))
 
     def step(
-        self, p: Tokens, state: State, base: Int32, tile: Int32, words: list[Int32], scores: Any
+        self,
+        p: Tokens,
+        state: State,
+        base: Int32,
+        tile: Int32,
+        words: list[Int32],
+        scores: cute.Tensor,
     ) -> None:
         warp, (counted, first), rows = cta.warp_number(), words, state.statistics
         d_scores.recompute_weights(p, scores, counted, rows)

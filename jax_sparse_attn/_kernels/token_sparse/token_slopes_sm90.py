@@ -91,36 +91,38 @@ class Kernel(FedKernel):
             start = self.workspace.address(p, index, Int32(0), first_row)
             following = Int32(0)
             turn += 4
-            feed.await_chunks(turn, 2)
+            feed.await_chunks(turn, self.chunks)
             while following >= 0:
                 # The first may come here again before the second has left, so there are two.
                 meeting = dict(barrier_id=1 + (lap & 1), number_of_threads=64 * WARPGROUP)
                 if const_expr(not is_first):
                     cute.arch.barrier(**meeting)
-                products = [fragments.accumulator(CHUNK) for _ in range(2)]
-                words = [feed.read_words(turn + i) for i in range(2)]
-                for i in range_constexpr(2):
+                products = [fragments.accumulator(CHUNK) for _ in range(self.chunks)]
+                words = [feed.read_words(turn + i) for i in range(self.chunks)]
+                for i in range_constexpr(self.chunks):
                     wgmma.start(products[i], held, self.chunk(feed, turn + i, 0, width))
                 if const_expr(is_first):
                     cute.arch.barrier_arrive(**meeting)
-                targets = [self.workspace.after(start, following + CHUNK * i) for i in range(2)]
-                following = words[1][1]
+                targets = [
+                    self.workspace.after(start, following + CHUNK * i) for i in range(self.chunks)
+                ]
+                following = words[-1][1]
                 wgmma.wait()
-                for i in range_constexpr(2):
+                for i in range_constexpr(self.chunks):
                     feed.pipeline.release(turn + i)
-                turn += 2
+                turn += self.chunks
                 if following >= 0:  # here, or the fence would wait for this lap's stores
-                    feed.await_chunks(turn, 2)
-                for i in range_constexpr(2):
+                    feed.await_chunks(turn, self.chunks)
+                for i in range_constexpr(self.chunks):
                     mine = feed.tiles + STAGES * self.stage_bytes + WEIGHT_BYTES * i
                     mine += 16 * (cute.arch.thread_idx()[0] & 127)
                     product, target = products[i], targets[i]
                     if const_expr(is_first):
                         d_scores.recompute_weights(p, product, words[i][0], statistics)
-                        self.send(product, weight_pipeline, 2 * lap + i, mine)
+                        self.send(product, weight_pipeline, self.chunks * lap + i, mine)
                         self.workspace.write_weights(target, product, statistics)
                     else:
-                        weights = self.receive(weight_pipeline, 2 * lap + i, mine)
+                        weights = self.receive(weight_pipeline, self.chunks * lap + i, mine)
                         self.workspace.write_d_scores(p, target, weights, product, statistics)
                 lap += 1
 
