@@ -35,8 +35,7 @@ class Weights(NamedTuple):
 def _round(weights: cute.Tensor) -> list[Int32]:
     """As a left operand. A word has a row's two pairs among 16 keys."""
     pair = "cvt.rn.satfinite.e4m3x2.f32"
-    join = "cvt.u32.u16 c, a; cvt.u32.u16 d, b; mad.lo.u32 $0, d, 65536, c;"  # spares the ALU
-    text = f"{{ .reg .b16 a, b; .reg .b32 c, d; {pair} b, $4, $3; {pair} a, $2, $1; {join} }}"
+    text = f"{{ .reg .b16 a, b; {pair} a, $2, $1; {pair} b, $4, $3; mov.b32 $0, {{a, b}}; }}"
     firsts = [i + 2 * half for i in range(0, cute.size(weights), 8) for half in HALVES]
     fours = [[weights[first + i] for i in (0, 1, 4, 5)] for first in firsts]
     return [ptx.asm(text, *four, outputs=[Int32], pure=True)[0] for four in fours]

@@ -44,8 +44,9 @@ class Products(SwizzledTiles):
         return fragments.round_weights(scores, self.values.dtype)
 
     def add_values(self, acc_o: cute.Tensor, weights: Any, value: Int32) -> None:
-        """`acc_o` += P @ V. Only narrow products wait for it."""
+        """`acc_o` += P @ V."""
         wgmma.start(acc_o, weights, self.transposed_values(value), accumulate=True)
+        wgmma.wait()
 
     def exponentiate_block(
         self, scores: cute.Tensor, scale_log2: Float32, baton: Baton, top: float = 0.0

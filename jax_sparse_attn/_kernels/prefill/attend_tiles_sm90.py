@@ -30,7 +30,7 @@ from ..attention.products_sm90 import CONSUMER_REGISTERS, PRODUCER_REGISTERS
 from ..hardware import cta, fragments, ptx, wgmma
 from ..hardware.baton import CONSUMERS, Baton
 from ..hardware.cta import WARPGROUP
-from ..hardware.pipeline import SixStages, arrive_as_warp
+from ..hardware.pipeline import SixStages
 from ..variant import Variant
 from . import tile_producer
 from .params import HOLES_SHIFT, AttendTiles
@@ -44,7 +44,7 @@ PIPELINE_BYTES = 128 * 1024  # more would shrink L1, which bounds the partial re
 class Step(NamedTuple):
     span_turn: Int32
     turn: Int32  # of its keys
-    taken: Boolean  # by this consumer
+    taken: Boolean  # by this consumer, if it looks ahead
     last: Boolean
 
 
@@ -57,6 +57,7 @@ class Kernel:
         self.products = products_for(variant)
         self.layout = tile_producer.FeedLayout(variant.family.tiling, self.products, PIPELINE_BYTES)
         self.shared_bytes = ptx.struct_bytes(self.layout.storage)
+        self.looks_ahead = self.products.narrow  # latency bounds fp8, and it has stages to spare
 
     @cute.jit
     def run(self, p: AttendTiles) -> None:
@@ -94,7 +95,9 @@ class Kernel:
             query_pipeline.wait_full(turn)
             if steps == 0:
                 query_pipeline.release(turn)
-            takes = self.await_step(feed, block_turn, warp_tile, steps > 0)
+            takes = Boolean(False)
+            if const_expr(self.looks_ahead):
+                takes = self.await_step(feed, block_turn, warp_tile, steps > 0)
             for step in cutlass.range(steps, unroll=1):
                 at = Step(turn, block_turn, takes, step == steps - 1)
                 takes = self.step(p, feed, at, warp_tile, rows, visible)
@@ -116,6 +119,8 @@ class Kernel:
         return cute.arch.vote_any_sync(low | high != 0)
 
     def look_ahead(self, feed: Feed, step: Step, warp_tile: WarpTile) -> Boolean:
+        if not self.looks_ahead:
+            return step.taken
         following = feed.block_pipeline.two_later(step.turn)
         return self.await_step(feed, following, warp_tile, ~step.last)
 
@@ -129,21 +134,23 @@ class Kernel:
         rows: Rows,
         visible: list[Int32],
     ) -> Boolean:
-        """Return whether this consumer takes the next one. It looks during a product."""
+        """With `looks_ahead`, return whether this consumer takes the next one."""
         products, pipeline, turn, takes = self.products, feed.block_pipeline, step.turn, step.taken
         query_pipeline, baton = feed.query_pipeline(warp_tile.consumer), Baton(warp_tile.consumer)
+        if const_expr(not self.looks_ahead):
+            pipeline.wait_full(turn)
         stage = pipeline.stage(turn)
         block, holes = feed.steps[0, stage], feed.steps[1, stage] >> HOLES_SHIFT
         low, high = _mask(feed, turn, warp_tile)
-        if takes:
+        if takes if const_expr(self.looks_ahead) else cute.arch.vote_any_sync(low | high != 0):
             query = feed.queries + warp_tile.consumer * products.query_bytes
             scores = fragments.accumulator(products.block_size)
             products.start_scores(scores, query, feed.tile(turn, products))
-            if const_expr(products.narrow):  # its P @ V is short, and it has stages to spare
-                takes = self.look_ahead(feed, step, warp_tile)
+            takes = self.look_ahead(feed, step, warp_tile)
             wgmma.wait()
             pipeline.release(turn)
-            arrive_as_warp(query_pipeline.empty(0), condition=step.last)
+            if step.last:
+                query_pipeline.release(0)
             limits = [keys - block * products.block_size for keys in visible]
             wanted = warp_tile.wanted(low, high)
             hidden = feed.hidden(p, step.span_turn, warp_tile, block * products.block_size)
@@ -151,9 +158,6 @@ class Kernel:
             weights = products.weigh_step(rows, scores, wanted, mask, p.scale_log2, baton)
             pipeline.wait_full(turn + 1)
             products.add_values(rows.acc_o, weights, feed.tile(turn + 1, products))
-            if const_expr(not products.narrow):
-                takes = self.look_ahead(feed, step, warp_tile)
-                wgmma.wait()
         else:
             pipeline.release(turn)
             if step.last:
