@@ -93,9 +93,11 @@ def test_rows_without_a_positive_logit_among_others(kernels, group):
     assert_bit_equal([x[:, :, ::2] for x in results], [x[:, :, ::2] for x in clean])
 
 
-def with_jumps(dtype, jump, top_k):
+def with_jumps(dtype, jump, top_k, **sizes):
     """Every other head finds one key in each block far above the rest, and later ones higher."""
-    case = make_case(queries=200, group=4, keys=3000, top_k=top_k, dtype=dtype, filler=None)
+    case = make_case(
+        queries=200, group=4, keys=3000, top_k=top_k, dtype=dtype, filler=None, **sizes
+    )
     case.query[..., 0], case.key[..., 0] = 0, 0
     case.key[:, 77::128, :, 0] = jump * np.arange(1, 24)[:, None] / 4
     calm = case.query.copy()
@@ -113,6 +115,23 @@ def test_logits_that_jump(kernels, dtype, jump, top_k):
     oracle.assert_right(results := kernels.run(case), case)
     case.query[:] = calm
     assert_bit_equal([x[:, :, ::2] for x in results], [x[:, :, ::2] for x in kernels.run(case)])
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize(("head_dim", "block_size"), [(128, 128), (64, 64)])
+def test_neighbours_that_jump_by_different_amounts(kernels, dtype, head_dim, block_size):
+    """Before their max moves, the heads' weights would be 2 ** 0, 12, 100 and past float32."""
+    top_k = -(-3000 // block_size)
+    case, calm = with_jumps(dtype, 8, top_k, head_dim=head_dim, block_size=block_size)
+    jumps = np.resize([0, 1, 8.66, 12], calm.shape[2])
+    case.query[..., 0] = 4 * head_dim**0.5 * jumps
+    oracle.assert_right(results := kernels.run(case), case)
+    wild = case.query.copy()
+    for head in range(4):
+        case.query[:] = calm
+        case.query[:, :, head::4] = wild[:, :, head::4]
+        alone = kernels.run(case)
+        assert_bit_equal(*([x[:, :, head::4] for x in both] for both in (results, alone)))
 
 
 @pytest.mark.parametrize("queries", [2, 50])

@@ -134,6 +134,7 @@ class Fp8Products(Products):
         scale_log2: Float32,
         baton: Baton,
     ) -> Weights:
+        """A step of the online softmax, for `add_values`. `mask` is for `mask_step`."""
         online_softmax.mask_step(scores, wanted, *mask)
         (bases, biases), factors = _prepare(rows, scores, wanted, scale_log2), []
         baton.take()
@@ -151,7 +152,7 @@ class Fp8Products(Products):
         return Weights(words, factors)
 
     def add_values(self, acc_o: cute.Tensor, weights: Weights, value: Int32) -> None:
-        """One part is added while the next is computed."""
+        """`acc_o` += P @ V. One part is added while the next is computed."""
         firsts = range(0, self.head_dim, PART)
         parts = [self._start_part(weights.words, value, first) for first in firsts]
         for done, part in enumerate(parts):

@@ -175,11 +175,18 @@ def follow_row_maxes(
         shift_large_rows(rows.row_max, scores, scale_log2, wanted)
 
 
+def biases_of(rows: Any, wanted: Sequence[Any]) -> list[Float32]:
+    return [ptx.select(wanted[half], rows.bias[half], -ptx.INF) for half in HALVES]
+
+
+def add_sums(rows: Any, sums: Sequence[Float32]) -> None:
+    for half in HALVES:
+        rows.row_sum[half] += sums[half]
+
+
 def weigh(rows: Any, scores: cute.Tensor, wanted: Sequence[Any], scale_log2: Float32) -> None:
     """Turn scores that need no more care into weights, in place."""
-    biases = [ptx.select(wanted[half], rows.bias[half], -ptx.INF) for half in HALVES]
-    for half, row_sum in enumerate(exponentiate(scores, scale_log2, biases)):
-        rows.row_sum[half] += row_sum
+    add_sums(rows, exponentiate(scores, scale_log2, biases_of(rows, wanted)))
 
 
 def weigh_scores(rows: Any, scores: cute.Tensor, scale_log2: Float32) -> None:
@@ -187,6 +194,13 @@ def weigh_scores(rows: Any, scores: cute.Tensor, scale_log2: Float32) -> None:
     wanted = [Boolean(True)] * 2
     follow_row_maxes(rows, scores, wanted, scale_log2)
     weigh(rows, scores, wanted, scale_log2)
+
+
+def needs_mask(
+    scores: cute.Tensor, wanted: Sequence[Boolean], limits: Sequence[Int32], holes: Int32
+) -> Boolean:
+    cut = [wanted[half] & (limits[half] < 2 * cute.size(scores)) for half in HALVES]
+    return cut[0] | cut[1] | (holes != 0)
 
 
 @cute.jit
@@ -201,8 +215,7 @@ def mask_step(
 
     Negative `holes` say that a window may start in it. Then `find_hidden()` says where.
     """
-    cut = [wanted[half] & (limits[half] < 2 * cute.size(scores)) for half in HALVES]
-    if cute.arch.vote_any_sync(cut[0] | cut[1] | (holes != 0)):
+    if cute.arch.vote_any_sync(needs_mask(scores, wanted, limits, holes)):
         hide_columns(scores, limits, holes, -ptx.INF)
         if const_expr(find_hidden is not None):
             if holes < 0:

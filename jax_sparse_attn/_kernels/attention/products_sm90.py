@@ -1,9 +1,8 @@
 """Attention's two products and the weights between them, for one warpgroup and its 64 rows."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
-from cutlass import Boolean, Float32, Int32, cute
+from cutlass import Float32, Int32, cute
 
 from ..cache.tiles import SwizzledTiles
 from ..hardware import fragments, wgmma
@@ -26,27 +25,6 @@ class Products(SwizzledTiles):
 
     def end_steps(self, rows: Rows) -> None:
         """Call before the rows are merged or finished."""
-
-    def weigh_step(
-        self,
-        rows: Rows,
-        scores: cute.Tensor,
-        wanted: Sequence[Boolean],
-        mask: tuple[Sequence[Int32], Int32, Callable[[], list[Int32]]],
-        scale_log2: Float32,
-        baton: Baton,
-    ) -> Any:
-        """A step of the online softmax, for `add_values`. `mask` is for `mask_step`.
-
-        Only narrow products take the baton. The tensor cores keep these consumers apart.
-        """
-        online_softmax.softmax_step(rows, scores, wanted, mask[0], mask[1], scale_log2, mask[2])
-        return fragments.round_weights(scores, self.values.dtype)
-
-    def add_values(self, acc_o: cute.Tensor, weights: Any, value: Int32) -> None:
-        """`acc_o` += P @ V."""
-        wgmma.start(acc_o, weights, self.transposed_values(value), accumulate=True)
-        wgmma.wait()
 
     def exponentiate_block(
         self, scores: cute.Tensor, scale_log2: Float32, baton: Baton, top: float = 0.0

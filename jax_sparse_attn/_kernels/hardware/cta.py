@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from cutlass import Int32, Uint8, cute
+from cutlass import Boolean, Int32, Uint8, cute
 from cutlass.memory import SmemAllocator
 
 from ..variant import capability
@@ -50,6 +50,13 @@ def sync_warpgroup(number: Int32 | int) -> None:
     """Let the tensor cores see what its warps have written. It takes named barrier 1 + `number`."""
     ptx.fence_async_proxy()
     cute.arch.barrier(barrier_id=1 + number, number_of_threads=32 * WARPGROUP)
+
+
+def any_in_warpgroup(number: Int32, condition: Boolean) -> Boolean:
+    """It takes named barrier 1 + `number`. The vote tells ptxas that all lanes agree."""
+    barrier = f"bar.red.or.pred p, $2, {32 * WARPGROUP}, p;"
+    text = f"{{ .reg .pred p; setp.ne.s32 p, $1, 0; {barrier} selp.s32 $0, 1, 0, p; }}"
+    return cute.arch.vote_any_sync(ptx.asm(text, condition, 1 + number, outputs=[Int32])[0] != 0)
 
 
 def await_earlier_grid(arch: str) -> None:

@@ -58,8 +58,8 @@ class Pipeline(NamedTuple):
     def publish(self, turn: Int32) -> None:
         arrive_as_warp(self.full(turn))
 
-    def release(self, turn: Int32, arrivals: Int32 | int = 1) -> None:
-        arrive_as_warp(self.empty(turn), arrivals)
+    def release(self, turn: Int32, arrivals: Int32 | int = 1, condition: Any = True) -> None:
+        arrive_as_warp(self.empty(turn), arrivals, condition)
 
 
 class SixStages(Pipeline):

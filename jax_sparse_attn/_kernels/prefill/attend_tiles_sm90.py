@@ -4,7 +4,8 @@ The grid is persistent, with four warpgroups in a CTA.
 
     warps 0-11   three consumers of 64 rows. Each runs product, softmax, product in series and skips
                  the steps that it does not want; the other two keep the tensor cores busy.
-                 In fp8 they exponentiate in turn (hardware/baton.py).
+                 In fp8 they exponentiate in turn (hardware/baton.py); in 16 bits they take no
+                 maximum, and so may need their operands again (attention/speculative_softmax.py).
     warp 12      claims tiles, announces their spans and loads keys (tile_producer.py)
     warps 13-15  load one consumer's queries each, and prefetch its partial results. Warp 13 loads
                  values. With a quantized cache warp 12 does, and all three dequantize
@@ -13,18 +14,19 @@ The grid is persistent, with four warpgroups in a CTA.
     pipeline         guards                           full after     empty after
     span_pipeline    the description of a span        warp 12        the other 15 warps
     block_pipeline   keys and their step, or values   its TMA load   the 12 consumer warps
-    query_pipeline   one consumer's queries           its TMA load   the consumer's last Q @ K.T
+    query_pipeline   one consumer's queries           its TMA load   the consumer's last step
 
 Shared memory is the three query tiles, then the stages of blocks.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import cutlass
-from cutlass import Boolean, Int32, const_expr, cute
+from cutlass import Boolean, Float32, Int32, const_expr, cute
 from cutlass.memory import SmemAllocator
 
-from ..attention.fp8_products_sm90 import products_for
+from ..attention import online_softmax, speculative_softmax
+from ..attention.fp8_products_sm90 import Fp8Products, products_for
 from ..attention.online_softmax import Rows
 from ..attention.products_sm90 import CONSUMER_REGISTERS, PRODUCER_REGISTERS
 from ..hardware import cta, fragments, ptx, wgmma
@@ -44,7 +46,6 @@ PIPELINE_BYTES = 128 * 1024  # more would shrink L1, which bounds the partial re
 class Step(NamedTuple):
     span_turn: Int32
     turn: Int32  # of its keys
-    taken: Boolean  # by this consumer, if it looks ahead
     last: Boolean
 
 
@@ -57,7 +58,6 @@ class Kernel:
         self.products = products_for(variant)
         self.layout = tile_producer.FeedLayout(variant.family.tiling, self.products, PIPELINE_BYTES)
         self.shared_bytes = ptx.struct_bytes(self.layout.storage)
-        self.looks_ahead = self.products.narrow  # latency bounds fp8, and it has stages to spare
 
     @cute.jit
     def run(self, p: AttendTiles) -> None:
@@ -96,11 +96,14 @@ class Kernel:
             if steps == 0:
                 query_pipeline.release(turn)
             takes = Boolean(False)
-            if const_expr(self.looks_ahead):
+            if const_expr(products.narrow):
                 takes = self.await_step(feed, block_turn, warp_tile, steps > 0)
             for step in cutlass.range(steps, unroll=1):
-                at = Step(turn, block_turn, takes, step == steps - 1)
-                takes = self.step(p, feed, at, warp_tile, rows, visible)
+                at = Step(turn, block_turn, step == steps - 1)
+                if const_expr(products.narrow):
+                    takes = self.narrow_step(p, feed, at, warp_tile, rows, visible, takes)
+                else:
+                    self.step(p, feed, at, warp_tile, rows, visible)
                 block_turn = feed.block_pipeline.two_later(block_turn)
             products.end_steps(rows)
             span = feed.read_span(turn)  # again, rather than held in registers all the while
@@ -111,20 +114,6 @@ class Kernel:
             steps = feed.await_steps(turn)
 
     @cute.jit
-    def await_step(self, feed: Feed, turn: Int32, warp_tile: WarpTile, exists: Boolean) -> Boolean:
-        """Wait for a step's keys, and return whether this consumer takes it."""
-        if exists:
-            feed.block_pipeline.wait_full(turn)
-        low, high = _mask(feed, turn, warp_tile)
-        return cute.arch.vote_any_sync(low | high != 0)
-
-    def look_ahead(self, feed: Feed, step: Step, warp_tile: WarpTile) -> Boolean:
-        if not self.looks_ahead:
-            return step.taken
-        following = feed.block_pipeline.two_later(step.turn)
-        return self.await_step(feed, following, warp_tile, ~step.last)
-
-    @cute.jit
     def step(
         self,
         p: AttendTiles,
@@ -133,24 +122,77 @@ class Kernel:
         warp_tile: WarpTile,
         rows: Rows,
         visible: list[Int32],
-    ) -> Boolean:
-        """With `looks_ahead`, return whether this consumer takes the next one."""
-        products, pipeline, turn, takes = self.products, feed.block_pipeline, step.turn, step.taken
-        query_pipeline, baton = feed.query_pipeline(warp_tile.consumer), Baton(warp_tile.consumer)
-        if const_expr(not self.looks_ahead):
-            pipeline.wait_full(turn)
-        stage = pipeline.stage(turn)
-        block, holes = feed.steps[0, stage], feed.steps[1, stage] >> HOLES_SHIFT
+    ) -> None:
+        """The weights are rounded after the last exponential: among them it costs 6%."""
+        products, pipeline, turn = self.products, feed.block_pipeline, step.turn
+        pipeline.wait_full(turn)
+        block, holes = _keys(feed, turn)
         low, high = _mask(feed, turn, warp_tile)
-        if takes if const_expr(self.looks_ahead) else cute.arch.vote_any_sync(low | high != 0):
+        if cute.arch.vote_any_sync(low | high != 0):
+            query = feed.queries + warp_tile.consumer * products.query_bytes
+            scores, sums = fragments.accumulator(products.block_size), [Float32(0), Float32(0)]
+            is_repeat, repeats = Boolean(False), Boolean(True)
+            while repeats:
+                products.start_scores(scores, query, feed.tile(turn, products))
+                wgmma.wait()
+                limits = [keys - block * products.block_size for keys in visible]
+                wanted = warp_tile.wanted(low, high)
+                hidden = feed.hidden(p, step.span_turn, warp_tile, block * products.block_size)
+                sums = speculative_softmax.exponentiate(
+                    rows, scores, wanted, limits, holes, hidden, p.scale_log2
+                )
+                repeats, sums = speculative_softmax.settle(
+                    rows, scores, sums, warp_tile.consumer, is_repeat
+                )
+                is_repeat = Boolean(True)
+            weights = fragments.round_weights(scores, products.values.dtype)
+            pipeline.wait_full(turn + 1)
+            values = products.transposed_values(feed.tile(turn + 1, products))
+            wgmma.start(rows.acc_o, weights, values, accumulate=True)
+            feed.query_pipeline(warp_tile.consumer).release(0, condition=step.last)
+            pipeline.release(turn)
+            online_softmax.add_sums(rows, sums)
+            wgmma.wait()
+        else:
+            _release_operands(feed, step, warp_tile)
+            pipeline.wait_full(turn + 1)  # or the release could count toward the stage's last turn
+        pipeline.release(turn + 1)
+
+    @cute.jit
+    def await_step(self, feed: Feed, turn: Int32, warp_tile: WarpTile, exists: Boolean) -> Boolean:
+        """Wait for a step's keys, and return whether this consumer takes it."""
+        if exists:
+            feed.block_pipeline.wait_full(turn)
+        low, high = _mask(feed, turn, warp_tile)
+        return cute.arch.vote_any_sync(low | high != 0)
+
+    def look_ahead(self, feed: Feed, step: Step, warp_tile: WarpTile) -> Boolean:
+        following = feed.block_pipeline.two_later(step.turn)
+        return self.await_step(feed, following, warp_tile, ~step.last)
+
+    @cute.jit
+    def narrow_step(
+        self,
+        p: AttendTiles,
+        feed: Feed,
+        step: Step,
+        warp_tile: WarpTile,
+        rows: Rows,
+        visible: list[Int32],
+        takes: Boolean,
+    ) -> Boolean:
+        """Return whether it `takes` the next one: latency bounds fp8, and stages are to spare."""
+        products, pipeline, turn = cast(Fp8Products, self.products), feed.block_pipeline, step.turn
+        baton = Baton(warp_tile.consumer)
+        block, holes = _keys(feed, turn)
+        low, high = _mask(feed, turn, warp_tile)
+        if takes:
             query = feed.queries + warp_tile.consumer * products.query_bytes
             scores = fragments.accumulator(products.block_size)
             products.start_scores(scores, query, feed.tile(turn, products))
             takes = self.look_ahead(feed, step, warp_tile)
             wgmma.wait()
-            pipeline.release(turn)
-            if step.last:
-                query_pipeline.release(0)
+            _release_operands(feed, step, warp_tile)
             limits = [keys - block * products.block_size for keys in visible]
             wanted = warp_tile.wanted(low, high)
             hidden = feed.hidden(p, step.span_turn, warp_tile, block * products.block_size)
@@ -159,16 +201,27 @@ class Kernel:
             pipeline.wait_full(turn + 1)
             products.add_values(rows.acc_o, weights, feed.tile(turn + 1, products))
         else:
-            pipeline.release(turn)
-            if step.last:
-                query_pipeline.release(0)
-            if const_expr(products.narrow):
-                baton.take()
-                baton.hand_on()
-            pipeline.wait_full(turn + 1)  # or the release could count toward the stage's last turn
+            _release_operands(feed, step, warp_tile)
+            baton.take()
+            baton.hand_on()
+            pipeline.wait_full(turn + 1)
             takes = self.look_ahead(feed, step, warp_tile)
         pipeline.release(turn + 1)
         return takes
+
+
+@cute.jit
+def _release_operands(feed: Feed, step: Step, warp_tile: WarpTile) -> None:
+    """Those of Q @ K.T."""
+    feed.block_pipeline.release(step.turn)
+    if step.last:
+        feed.query_pipeline(warp_tile.consumer).release(0)
+
+
+def _keys(feed: Feed, turn: Int32) -> tuple[Int32, Int32]:
+    """A step's block and its holes."""
+    stage = feed.block_pipeline.stage(turn)
+    return feed.steps[0, stage], feed.steps[1, stage] >> HOLES_SHIFT
 
 
 def _mask(feed: Feed, turn: Int32, warp_tile: WarpTile) -> list[Int32]:
