@@ -7,7 +7,7 @@ wgmma cannot transpose bytes. The warps that would dequantize values transpose t
 the second half of their stage, with the keys in the order in which a thread holds their weights.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import cutlass
@@ -72,6 +72,12 @@ def _prepare(
     return bases, biases
 
 
+def _start_part(words: Sequence[Int32], values: wgmma.Operand) -> cute.Tensor:
+    part = fragments.accumulator(PART)
+    wgmma.start(part, words, values)
+    return part
+
+
 class Fp8Products(Products):
     def prepare_tile(self, key_scale: Any, name: str, tile: Int32, warp: Any, warps: int) -> None:
         if name == "key":
@@ -113,13 +119,12 @@ class Fp8Products(Products):
                     loaded.append(ptx.load_matrices(source + 128 * 32 * (i + 2), transposed=True))
                 ptx.store_matrices(target ^ 32 * i, words)
 
-    def _start_part(self, words: Sequence[Int32], value: Int32, first: int) -> cute.Tensor:
-        """P @ V, for the channels from `first` on."""
-        (tile, row, vector), part = self._transposed(value, first), fragments.accumulator(PART)
-        address = tile + 128 * row + 16 * vector
-        values = swizzled_tile(self.operand, address, PART, self.block_size, alignment=64)
-        wgmma.start(part, words, values)
-        return part
+    def value_parts(self, value: Int32) -> list[cute.Tensor]:
+        places = [self._transposed(value, first) for first in range(0, self.head_dim, PART)]
+        addresses = [tile + 128 * row + 16 * vector for tile, row, vector in places]
+        return [
+            swizzled_tile(self.operand, at, PART, self.block_size, alignment=64) for at in addresses
+        ]
 
     def begin_steps(self) -> Rows:
         """Until `end_steps`, sums are relative to the last block, and `bias` is the true max."""
@@ -130,11 +135,11 @@ class Fp8Products(Products):
         rows: Rows,
         scores: cute.Tensor,
         wanted: Sequence[Boolean],
-        mask: tuple[Sequence[Int32], Int32, Callable[[], list[Int32]]],
+        mask: online_softmax.Mask,
         scale_log2: Float32,
         baton: Baton,
     ) -> Weights:
-        """A step of the online softmax, for `add_values`. `mask` is for `mask_step`."""
+        """A step of the online softmax, for `add_values`."""
         online_softmax.mask_step(scores, wanted, *mask)
         (bases, biases), factors = _prepare(rows, scores, wanted, scale_log2), []
         baton.take()
@@ -151,10 +156,11 @@ class Fp8Products(Products):
         words[0] = ptx.select(rows.row_sum[0] + rows.row_sum[1] < 0.0, 0, words[0])
         return Weights(words, factors)
 
-    def add_values(self, acc_o: cute.Tensor, weights: Weights, value: Int32) -> None:
+    def add_values(
+        self, acc_o: cute.Tensor, weights: Weights, values: Sequence[wgmma.Operand]
+    ) -> None:
         """`acc_o` += P @ V. One part is added while the next is computed."""
-        firsts = range(0, self.head_dim, PART)
-        parts = [self._start_part(weights.words, value, first) for first in firsts]
+        parts = [_start_part(weights.words, part) for part in values]
         for done, part in enumerate(parts):
             wgmma.wait(len(parts) - 1 - done)
             for i, at in enumerate(range(done * PART // 2, (done + 1) * PART // 2)):
@@ -177,7 +183,7 @@ class Fp8Products(Products):
         return _round(scores), results
 
     def weigh_values(self, acc_o: cute.Tensor, weights: Sequence[Int32], value: Int32) -> None:
-        parts = [self._start_part(weights, value, first) for first in range(0, self.head_dim, PART)]
+        parts = [_start_part(weights, part) for part in self.value_parts(value)]
         wgmma.wait()
         for i in range(cute.size(acc_o)):
             acc_o[i] = parts[2 * i // PART][i % (PART // 2)]

@@ -11,6 +11,8 @@ from ..hardware.fragments import HALVES, quad_max, quad_sum, row_values, zeros
 from . import softmax
 from .masks import hide_columns, hide_first_columns
 
+Mask = tuple[Sequence[Int32], Int32, Callable[[], list[Int32]]]  # the last arguments of `mask_step`
+
 
 class Rows(NamedTuple):
     """A thread's share of the running attention of its two rows."""

@@ -20,6 +20,10 @@ class Products(SwizzledTiles):
         """Q @ K.T, given their addresses in shared memory."""
         wgmma.start(scores, self.tile(query, self.rows), self.tile(key, self.block_size))
 
+    def value_parts(self, value: Int32) -> list[cute.Tensor]:
+        """The right operands of P @ V, given the address of the values' stage."""
+        return [self.transposed_values(value)]
+
     def begin_steps(self) -> Rows:
         return online_softmax.empty_rows(self.head_dim)
 

@@ -13,6 +13,7 @@ from cutlass import Boolean, Float32, Int32, Int64, cute
 from . import ptx
 
 HALVES = range(2)
+SCRATCH_BYTES = 512  # four 8 x 8 matrices
 
 
 def first_vector(array: Int64, row: Int32, row_bytes: int) -> Int64:
@@ -81,3 +82,26 @@ def store_row(
         words = ptx.pack(dtype, [value * factor for value in values[i : i + 8]])
         words = [ptx.select(factor == 0.0, 0, word) for word in words]
         ptx.store_if(live, address + 16 * quad + 8 * i, _transpose_quad(words, quad), hint)
+
+
+def store_row_through(
+    scratch: Int32,
+    address: Int64,
+    live: Boolean,
+    values: Sequence[Float32],
+    factor: Float32,
+    dtype: Any,
+) -> None:
+    """`store_row` in half the instructions, from sm_90 on, given the warp's own SCRATCH_BYTES."""
+    lane = ptx.fresh("laneid")
+    quad, vectors = lane & 3, []
+    for i in range(0, len(values), 8):
+        words = ptx.pack(dtype, [value * factor for value in values[i : i + 8]])
+        ptx.store_matrices(scratch + 16 * (lane ^ lane >> 2 & 6), words)
+        cute.arch.sync_warp()
+        vectors.append(ptx.load_shared(scratch + 16 * (8 * quad + (lane >> 2 ^ 2 * quad)), 4))
+        cute.arch.sync_warp()
+    for i, words in enumerate(vectors):
+        target, empty = address + 16 * quad + 64 * i, factor == 0.0
+        ptx.store_if(live & empty, target, [Int32(0)] * 4)
+        ptx.store_if(live & ~empty, target, words)

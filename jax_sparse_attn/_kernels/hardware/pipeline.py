@@ -28,9 +28,6 @@ class Pipeline(NamedTuple):
     def _phase(self, turn: Int32) -> Int32:
         return ptx.divide(turn, self.barriers.shape[0])[0] & 1
 
-    def two_later(self, turn: Int32) -> Int32:
-        return turn + 2
-
     def full(self, turn: Int32) -> cute.Pointer:
         return self.barriers.iterator + self.stage(turn)
 
@@ -58,21 +55,8 @@ class Pipeline(NamedTuple):
     def publish(self, turn: Int32) -> None:
         arrive_as_warp(self.full(turn))
 
-    def release(self, turn: Int32, arrivals: Int32 | int = 1, condition: Any = True) -> None:
-        arrive_as_warp(self.empty(turn), arrivals, condition)
-
-
-class SixStages(Pipeline):
-    """For a hot loop, which cannot wait for a division: its turns count 0 to 5, 8 to 13, ..."""
-
-    def stage(self, turn: Int32) -> Int32:
-        return turn & 7
-
-    def _phase(self, turn: Int32) -> Int32:
-        return turn >> 3 & 1
-
-    def two_later(self, turn: Int32) -> Int32:
-        return turn + 2 + (turn >> 1 & 2)
+    def release(self, turn: Int32, arrivals: Int32 | int = 1) -> None:
+        arrive_as_warp(self.empty(turn), arrivals)
 
 
 def make_pipeline(barriers: cute.Pointer, stages: int) -> Pipeline:

@@ -14,3 +14,9 @@ def load_box(tensor_map: Int64, at: Sequence[Int32], shared: Int32, full: cute.P
         f" [$0], [$1, {ptx.operands(3, len(at))}], [$2];"
     )
     ptx.asm(text, shared, tensor_map, full.toint(), *at)
+
+
+def prefetch_box(tensor_map: Int64, at: Sequence[Int32]) -> None:
+    """Start bringing a box into L2. Call from one thread."""
+    text = f"cp.async.bulk.prefetch.tensor.{len(at)}d.L2.global [$0, {ptx.operands(1, len(at))}];"
+    ptx.asm(text, tensor_map, *at)

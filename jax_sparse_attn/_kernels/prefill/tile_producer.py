@@ -1,7 +1,7 @@
 """The producer side of a tile kernel with TMA: claim tiles, announce spans, load what they need."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import cutlass
 from cutlass import Boolean, Constexpr, Int32, Int64, const_expr, cute, range_constexpr
@@ -15,7 +15,7 @@ from ..hardware import ptx
 from ..hardware.cta import WARPGROUP
 from ..hardware.pipeline import Pipeline, make_pipeline
 from ..hardware.swizzle import SWIZZLE_CHANNELS
-from ..hardware.tma import load_box
+from ..hardware.tma import load_box, prefetch_box
 from ..variant import Tiling
 from . import partials
 from .params import ROUND_WORDS, AttendTiles
@@ -121,6 +121,10 @@ def _claim_tile(p: AttendTiles) -> Int32:
 def _round_sizes(p: AttendTiles) -> list[Int32]:
     """Its tiles, and its gathered tiles."""
     return [p.this_round[ROUND_WORDS + i] - p.this_round[i] for i in range(2)]
+
+
+def round_has_strays(p: AttendTiles) -> Boolean:
+    return uniform(_round_sizes(p)[1]) > 0
 
 
 def _shuffled(p: AttendTiles, index: Int32, consumers: int) -> Int32:
@@ -255,28 +259,33 @@ def load_queries(
     feed: Feed,
     consumers: list[Int32],
     tiles: Constexpr,
-    prefetches: Constexpr = False,
+    last_step: Pipeline | None = None,
 ) -> None:
     """One warp's whole life. For each span: these consumers' queries, then its share of blocks.
 
-    A consumer frees its queries a little before it merges, which is when to prefetch its partials.
+    Given one consumer's `last_step`, it also prefetches the partial results that it will merge.
+    Where those are few, no merge hides the time to load its next queries, so it prefetches them.
     """
     turn, block_turn, found = Int32(0), Int32(0), [Int32(0)] * 2
     first_row, has_many = Int32(0), Boolean(False)
-    if const_expr(prefetches):  # looking for a few strays would cost more than it saves
+    if const_expr(last_step is not None):  # looking for a few strays would cost more than it saves
         tile_count, gathered_tiles = map(uniform, _round_sizes(p))
         first_row, has_many = uniform(p.this_round[1]) * tiles.rows, gathered_tiles > tile_count
     while feed.await_steps(turn) >= 0:
         span = Span(*map(uniform, feed.read_span(turn)))
         feed.span_pipeline.release(turn)
+        if const_expr(last_step is not None):
+            if ~has_many:
+                with cute.arch.elect_one():
+                    _prefetch_queries(p, span, consumers[0], tiles)
+            cast(Pipeline, last_step).wait_empty(turn)
+            if has_many:
+                partials.prefetch(p, found, first_row, tiles.head_dim)
+                found = partials.look_up_first(p, span, consumers[0])
         for c in range_constexpr(len(consumers)):
             feed.query_pipeline(consumers[c]).wait_empty(turn)
             with cute.arch.elect_one():
                 _load_consumer_queries(p, feed, span, consumers[c], tiles)
-        if const_expr(prefetches):
-            if has_many:
-                partials.prefetch(p, found, first_row, tiles.head_dim)
-                found = partials.look_up_first(p, span, consumers[0])
         if const_expr(tiles.loaders_dequantize):
             warps = feed.query_barriers.shape[1] // len(consumers)
             _dequantize_steps(p, feed, span.steps, block_turn, tiles, consumers[0], warps)
@@ -299,12 +308,23 @@ def dequantize_spans(p: AttendTiles, feed: Feed, tiles: Constexpr, warp: Int32) 
         steps = feed.await_steps(turn)
 
 
+def _query_boxes(
+    p: AttendTiles, span: Span, consumer: Int32, tiles: SwizzledTiles
+) -> list[tuple[int, Int32, Int32]]:
+    head, token = span.kv_head * p.group, span.first_query + consumer * p.consumer_tokens
+    return [(channel, head, token) for channel in range(0, tiles.query_width, SWIZZLE_CHANNELS)]
+
+
+def _prefetch_queries(p: AttendTiles, span: Span, consumer: Int32, tiles: SwizzledTiles) -> None:
+    for box in _query_boxes(p, span, consumer, tiles):
+        prefetch_box(p.query_map, box)
+
+
 def _load_consumer_queries(
     p: AttendTiles, feed: Feed, span: Span, consumer: Int32, tiles: SwizzledTiles
 ) -> None:
     full, query = feed.query_pipeline(consumer).full(0), feed.queries + consumer * tiles.query_bytes
     size = 2 * tiles.query_width * p.group * p.consumer_tokens
     cute.arch.mbarrier_arrive_and_expect_tx(full, size)
-    head, token = span.kv_head * p.group, span.first_query + consumer * p.consumer_tokens
-    for channel in range(0, tiles.query_width, SWIZZLE_CHANNELS):
-        load_box(p.query_map, (channel, head, token), query + 2 * channel * tiles.rows, full)
+    for box in _query_boxes(p, span, consumer, tiles):
+        load_box(p.query_map, box, query + 2 * box[0] * tiles.rows, full)

@@ -1,5 +1,6 @@
 """What a warp does for its 16 rows of a tile, apart from the steps themselves."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from cutlass import Boolean, Float32, Int32, Int64, cute
@@ -23,13 +24,14 @@ def store_output(
     live: Boolean,
     dtype: Any,
     scale: Any,
+    store: Callable[..., None],
 ) -> None:
     """Finish one half and write it, times `scale`, to `row` of the output and the lse."""
     quad = ptx.fresh("laneid") & 3
     factor, lse = softmax.finish_row(rows.row_max[half], quad_sum(rows.row_sum[half]), sink)
     ptx.store_if(live & (quad == 0), p.lse + Int64(row) * 4, [lse])
     values = row_values(rows.acc_o, half)
-    store_row(p.output + Int64(row) * (8 * len(values)), live, values, factor * scale, dtype)
+    store(p.output + Int64(row) * (8 * len(values)), live, values, factor * scale, dtype)
 
 
 class WarpTile(NamedTuple):
@@ -78,7 +80,14 @@ class WarpTile(NamedTuple):
         offsets = [head - p.this_round[1] * gathered_tile_rows for head in heads]
         partials.merge_strays(p, rows, slots, live, offsets, dtype)
 
-    def finish(self, p: AttendTiles, span: Span, rows: Rows, cache: CacheReader) -> None:
+    def finish(
+        self,
+        p: AttendTiles,
+        span: Span,
+        rows: Rows,
+        cache: CacheReader,
+        store: Callable[..., None] = store_row,
+    ) -> None:
         """Write the output and the lse."""
         tokens, heads, live = self._locate(p, span)
         given = p.cache.value_scale  # 16-bit values have one if they were dequantized beforehand
@@ -89,7 +98,7 @@ class WarpTile(NamedTuple):
         sinks = [ptx.load_if(p.sinks != 0, at, Float32(-ptx.INF), pure=True) for at in addresses]
         for half in HALVES:
             row = (span.first_query + tokens[half]) * query_heads + heads[half]
-            store_output(p, rows, half, row, sinks[half], live[half], cache.dtype, scale)
+            store_output(p, rows, half, row, sinks[half], live[half], cache.dtype, scale, store)
 
 
 def make_warp_tile(p: AttendTiles, consumer: Int32, first_row: Int32) -> WarpTile:
