@@ -199,14 +199,15 @@ class Kernel:
         return takes
 
     def narrow_step(self, p: AttendTiles, stages: Stages, walk: Walk, step: Step) -> Boolean:
+        """Latency bounds it and stages are to spare, so it does all its waiting during Q @ K.T."""
         products, baton = cast(Fp8Products, self.products), Baton(walk.warp_tile.consumer)
         scores = fragments.accumulator(products.block_size)
         stages.start_scores(scores, step.at)
         wanted, mask = self.read_step(p, stages, walk, step.at)
+        stages.wait(step.at, VALUES)
         takes = stages.await_step(step.following, ~step.last)
         wgmma.wait()
         stages.release_operands(step.at, step.last)
         weights = products.weigh_step(walk.rows, scores, wanted, mask, p.scale_log2, baton)
-        stages.wait(step.at, VALUES)
         products.add_values(walk.rows.acc_o, weights, stages.values(step.at))
         return takes

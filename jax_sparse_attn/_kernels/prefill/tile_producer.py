@@ -282,6 +282,9 @@ def load_queries(
             if has_many:
                 partials.prefetch(p, found, first_row, tiles.head_dim)
                 found = partials.look_up_first(p, span, consumers[0])
+            elif const_expr(tiles.narrow):  # nothing else would hide the merge's miss in L1
+                if gathered_tiles > 0:
+                    found = partials.look_up_first(p, span, consumers[0])
         for c in range_constexpr(len(consumers)):
             feed.query_pipeline(consumers[c]).wait_empty(turn)
             with cute.arch.elect_one():
