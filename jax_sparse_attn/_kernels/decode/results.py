@@ -10,12 +10,13 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import cutlass
-from cutlass import AddressSpace, Boolean, Float32, Int32, Int64, const_expr, cute, range_constexpr
+from cutlass import Boolean, Float32, Int32, Int64, const_expr, cute, range_constexpr
 
 from ..attention import softmax
 from ..attention.online_softmax import Rows
 from ..hardware import cluster, cta, fragments, ptx
 from ..hardware.fragments import HALVES
+from ..hardware.pipeline import barrier_at
 from ..variant import Variant
 from .params import CLUSTER_ARCHS, PARTIAL_BYTES, WARPS, AttendDecode
 from .work_items import WorkItem
@@ -61,8 +62,7 @@ class Results(ptx.Static):
         self.shared_bytes = self.inbox_at + (self.tile_bytes + 8) * self.has_clusters
 
     def _barrier(self, shared: Int32) -> cute.Pointer:
-        address = shared + self.inbox_at + self.tile_bytes
-        return cute.make_ptr(Int64, address, AddressSpace.smem, assumed_align=8)
+        return barrier_at(shared + self.inbox_at + self.tile_bytes)
 
     @cute.jit
     def open_inbox(self, p: AttendDecode, shared: Int32) -> None:

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from cutlass import Int32, cute
+from cutlass import AddressSpace, Int32, Int64, cute
 
 from . import ptx
 
@@ -57,6 +57,10 @@ class Pipeline(NamedTuple):
 
     def release(self, turn: Int32, arrivals: Int32 | int = 1) -> None:
         arrive_as_warp(self.empty(turn), arrivals)
+
+
+def barrier_at(address: Int32) -> cute.Pointer:
+    return cute.make_ptr(Int64, address, AddressSpace.smem, assumed_align=8)
 
 
 def make_pipeline(barriers: cute.Pointer, stages: int) -> Pipeline:

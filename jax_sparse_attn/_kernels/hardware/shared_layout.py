@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from cutlass import AddressSpace, Int32, Int64, cute
+from cutlass import AddressSpace, Int32, cute
 
 from . import cta, ptx
-from .pipeline import Pipeline, make_pipeline
+from .pipeline import Pipeline, barrier_at, make_pipeline
 
 _STAGE_BYTES = 24  # three barriers, which is the most that a stage has
 
@@ -22,6 +22,6 @@ class SharedLayout(ptx.Static):
         data, pipelines = cta.allocate_bytes(self.size, 1024), []
         for i, stages in enumerate(self._stages):
             at = data + self._barriers_at + _STAGE_BYTES * sum(self._stages[:i])
-            pipelines.append(make_pipeline(cute.make_ptr(Int64, at, AddressSpace.smem), stages))
+            pipelines.append(make_pipeline(barrier_at(at), stages))
         word = cute.make_ptr(Int32, data + self._word_at, AddressSpace.smem)
         return data, pipelines, cute.make_tensor(word, cute.make_layout(1))

@@ -4,7 +4,7 @@ The grid is persistent, with four warpgroups in a CTA.
 
     warps 0-11   three consumers of 64 rows. Each runs product, softmax, product in series and skips
                  the steps that it does not want; the other two keep the tensor cores busy.
-                 In fp8 they exponentiate in turn (hardware/baton.py); in 16 bits they take no
+                 In fp8 they exponentiate in turn (hardware/baton.py); in 16 bits they seldom take a
                  maximum, and so may need their operands again (attention/speculative_softmax.py).
     warp 12      claims tiles, announces their spans and loads keys (tile_producer.py)
     warps 13-15  load one consumer's queries each, and prefetch for it. Warp 13 loads values. With a

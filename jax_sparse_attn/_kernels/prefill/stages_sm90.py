@@ -7,11 +7,11 @@ the pair. A base that went through `uniform` is held; ptxas would derive any oth
 
 from typing import NamedTuple
 
-from cutlass import AddressSpace, Boolean, Int32, Int64, cute
+from cutlass import Boolean, Int32, cute
 
 from ..attention.products_sm90 import Products
 from ..hardware import ptx, wgmma
-from ..hardware.pipeline import Pipeline, arrive_as_warp
+from ..hardware.pipeline import Pipeline, arrive_as_warp, barrier_at
 from .params import HOLES_SHIFT
 from .tile_producer import Feed, uniform
 
@@ -23,10 +23,6 @@ class Place(NamedTuple):
 
     pair: Int32
     phase: Int32
-
-
-def _barrier(address: Int32) -> cute.Pointer:
-    return cute.make_ptr(Int64, address, AddressSpace.smem, assumed_align=8)
 
 
 class Stages(ptx.Static):
@@ -55,18 +51,18 @@ class Stages(ptx.Static):
         return Place(ptx.select(wraps, 0, at.pair + 1), at.phase ^ Int32(wraps))
 
     def wait(self, at: Place, stage: int) -> None:
-        cute.arch.mbarrier_wait(_barrier(self.barriers + 16 * at.pair + 8 * stage), at.phase)
+        cute.arch.mbarrier_wait(barrier_at(self.barriers + 16 * at.pair + 8 * stage), at.phase)
 
     def release(self, at: Place, stage: int) -> None:
-        arrive_as_warp(_barrier(self.barriers + 16 * at.pair + 8 * (2 * self.pairs + stage)))
+        arrive_as_warp(barrier_at(self.barriers + 16 * at.pair + 8 * (2 * self.pairs + stage)))
 
     def release_operands(self, at: Place, last: Boolean) -> None:
         """Those of Q @ K.T: the keys, and in a span's last step the queries."""
         self.release(at, KEYS)
-        arrive_as_warp(_barrier(self.query_empty), condition=last)
+        arrive_as_warp(barrier_at(self.query_empty), condition=last)
 
     def signal_last_step(self, last: Boolean) -> None:
-        arrive_as_warp(_barrier(self.last_step), condition=last)
+        arrive_as_warp(barrier_at(self.last_step), condition=last)
 
     def block(self, at: Place) -> tuple[Int32, Int32]:
         """A step's block and its holes."""

@@ -62,7 +62,7 @@ class Feed(NamedTuple):
     def hidden(
         self, p: AttendTiles, turn: Int32, warp_tile: WarpTile, first_key: Int32
     ) -> Callable[[], list[Int32]]:
-        """For `online_softmax.prepare_step`: few steps need it, so it is not held in registers."""
+        """For `online_softmax.mask_step`: few steps need it, so it is not held in registers."""
         return lambda: warp_tile.hidden(p, self.read_span(turn), first_key)
 
     def await_steps(self, turn: Int32) -> Int32:
@@ -268,7 +268,7 @@ def load_queries(
     """
     turn, block_turn, found = Int32(0), Int32(0), [Int32(0)] * 2
     first_row, has_many = Int32(0), Boolean(False)
-    if const_expr(last_step is not None):  # looking for a few strays would cost more than it saves
+    if const_expr(last_step is not None):  # prefetching a few strays would cost more than it saves
         tile_count, gathered_tiles = map(uniform, _round_sizes(p))
         first_row, has_many = uniform(p.this_round[1]) * tiles.rows, gathered_tiles > tile_count
     while feed.await_steps(turn) >= 0:
