@@ -6,6 +6,7 @@ from cutlass import Boolean, Float32, Int32, cute
 
 from ..hardware import ptx
 from ..hardware.fragments import HALVES
+from .online_softmax import add_sums, biases_of
 from .products_sm100 import TensorRows
 
 Pair = Sequence[Float32]
@@ -43,8 +44,6 @@ def weigh_columns(
     dtype: type,
 ) -> list[Int32]:
     """`online_softmax.weigh` for some columns. Returns their weights as a left operand."""
-    biases = [ptx.select(wanted[half], rows.bias[half], -ptx.INF) for half in HALVES]
-    words, row_sums = exponentiate(scores, scale_log2, biases, columns, dtype)
-    for half in HALVES:
-        rows.row_sum[half] += row_sums[half]
+    words, row_sums = exponentiate(scores, scale_log2, biases_of(rows, wanted), columns, dtype)
+    add_sums(rows, row_sums)
     return words
