@@ -26,6 +26,13 @@ def accumulator(columns: int) -> cute.Tensor:
     return cute.make_rmem_tensor(((2, 2, columns // 8), 1, 1), Float32)
 
 
+def split(whole: cute.Tensor, columns: int) -> list[cute.Tensor]:
+    """Accumulators of so many columns, in the registers of a wider one."""
+    layout = cute.make_layout(((2, 2, columns // 8), 1, 1))
+    starts = range(0, cute.size(whole), columns // 2)
+    return [cute.make_tensor(whole.iterator + start, layout) for start in starts]
+
+
 def zeros(columns: int) -> cute.Tensor:
     sums = accumulator(columns)
     sums.fill(0.0)

@@ -62,10 +62,12 @@ def start(
     second: Operand,
     accumulate: bool = False,
     depth: range | None = None,
+    continues: bool = False,
 ) -> None:
     """Start `result` (+)= first @ second.T. `second` may be transposed, and `first` in registers.
 
-    With `depth`, only those columns of both count.
+    With `depth`, only those columns of both count. A product that `continues` the last one, with no
+    register written between them, needs no fence.
     """
     a, b = _tile(first), _tile(second)
     mma, dtype = _mma(a, b), b.element_type
@@ -79,7 +81,8 @@ def start(
     right = mma.make_fragment_B(mma.get_slice(0).partition_B(b))
     left, right = _with_descriptor(left, first), _with_descriptor(right, second)
     size, depth = 256 // dtype.width, depth or range(cute.size(b, mode=[1]))
-    warpgroup.fence()
+    if not continues:
+        warpgroup.fence()
     for i, k in enumerate(range(depth.start // size, depth.stop // size)):
         mma.set(warpgroup.Field.ACCUMULATE, accumulate or i > 0)
         cute.gemm(mma, result, left[None, None, k], right[None, None, k], result)

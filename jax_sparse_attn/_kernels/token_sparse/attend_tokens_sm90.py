@@ -11,7 +11,8 @@
     weight_pipeline   a chunk's P, and factors   the softmax   P @ V
 
 The next work item's queries and first chunks pass the softmax warps while the output warps write.
-From a 16-bit cache, the softmax warps start the products of two chunks together.
+From a 16-bit cache, the softmax warps start the products of two chunks together. Where an even
+number of stages fits, those are one product.
 
 With a quantized cache, a list's two groups of heads are a cluster. Each fetches and dequantizes
 half of the rows for both.
@@ -73,11 +74,14 @@ class Kernel(FedKernel):
         super().__init__(variant)
         self.held, *self.registers = REGISTERS[self.quantized]
         self.tail = self.head_dim - TAIL
-        # The output warps are woken after `handover` channels of a lap's last product.
-        self.chunks, self.handover = (1, self.held) if self.quantized else (2, 256)
+        self.chunks = 1 if self.quantized else 2
         self.starts_early = not self.quantized  # there it slows a batch with pieces by 3%
         panel_bytes = WEIGHT_STAGES * WEIGHT_BYTES + self.tail // 64 * PANEL_BYTES
         self.stages = stages = (TILE_BYTES - panel_bytes) // self.stage_bytes
+        self.joined = 1 if stages % self.chunks else self.chunks  # stages in one Q @ KV.T
+        self.panel_rows = CHUNK * (stages if self.joined > 1 else 1)
+        # The output warps are woken after so many channels of a lap's last product.
+        self.handover = self.held if self.joined == self.chunks else 256
         size = stages * self.stage_bytes + panel_bytes
 
         @cute.struct
@@ -180,18 +184,19 @@ class Kernel(FedKernel):
         self, shared: Shared, turn: Int32, query: list[Int32], previous: Int32, held: Boolean
     ) -> list[cute.Tensor]:
         """The previous weights are held back until here, so that P @ V overlaps the softmax."""
-        scores = [fragments.accumulator(CHUNK) for _ in range(self.chunks)]
+        firsts = range(0, self.chunks, self.joined)
+        scores = [fragments.accumulator(CHUNK * self.joined) for _ in firsts]
         tail = swizzled_tile(self.dtype, shared.query_tail, HEADS, self.tail)
         not_held = range(self.held - TAIL, self.tail)
-        for i, result in enumerate(scores):
-            keys = partial(self.chunk, shared.feed, turn + i)
+        for i, result in zip(firsts, scores, strict=True):
+            keys = partial(self.chunk, shared.feed, turn + i, stages=self.joined)
             wgmma.start(result, query, keys(0, self.head_dim), depth=range(self.handover))
-            if i == self.chunks - 1:
+            if i == firsts[-1]:
                 arrive_as_warp(shared.weight_pipeline.full(previous), condition=held)
             if rest := range(self.handover, self.held):
-                wgmma.start(result, query, keys(0, self.head_dim), True, rest)
-            wgmma.start(result, tail, keys(TAIL, self.tail), True, not_held)
-        return scores
+                wgmma.start(result, query, keys(0, self.head_dim), True, rest, continues=True)
+            wgmma.start(result, tail, keys(TAIL, self.tail), True, not_held, continues=True)
+        return [part for result in scores for part in fragments.split(result, CHUNK)]
 
     @cute.jit
     def add(self, p: Tokens, shared: Shared, first_row: Int32, first_channel: Int32) -> None:

@@ -5,7 +5,7 @@ share a row. Its bytes land in its first panels and its block scales in its last
 are written from the last panel down. Each is its code times its scales, rounded once.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import cutlass
@@ -21,7 +21,7 @@ SKEW_AT = 120  # in the last panel: how far a row's scales are from a multiple o
 ROWS, LATENT, MXFP8, NVFP4 = map(FORMATS.index, ("fp8_rows", "fp8_latent", "mxfp8", "nvfp4"))
 
 
-def _raw(start: Int32, row: Int32, byte: Int32, panel: int) -> Int32:
+def raw_at(start: Int32, row: Int32, byte: Int32, panel: int) -> Int32:
     """Where a fetched byte lies. Four neighbouring rows meet every bank."""
     return start + (byte ^ 64 * (row & 1) ^ 16 * (row & 2)) + PANEL_BYTES * panel
 
@@ -30,9 +30,9 @@ def _byte(address: Int32) -> Int32:
     return ptx.asm("ld.shared.u8 $0, [$1];", address, outputs=[Int32])[0]
 
 
-def _power_of_two(address: Int32, factor: Float32) -> Float32:
+def power_of_two(code: Int32, factor: Float32) -> Float32:
     """An e8m0 scale times `factor`. Its largest code is NaN."""
-    power = (_byte(address) << 23).bitcast(Float32)
+    power = (code << 23).bitcast(Float32)
     return power * factor + power * 0.0
 
 
@@ -73,7 +73,7 @@ class Dequantizer(ptx.Static):
         address = stored.data + Int64(source) * stored.row_bytes + 16 * part
         for i in range(self.panels // 2 + self.latent):
             inside = (source >= 0) & (16 * part + 128 * i < stored.row_bytes)
-            ptx.copy_async_if(inside, _raw(start, row, 16 * part, i), address + 128 * i)
+            ptx.copy_async_if(inside, raw_at(start, row, 16 * part, i), address + 128 * i)
         skew = source * stored.scale_bytes & 3 if self.skewed else 0
         address = stored.block_scales + Int64(source) * stored.scale_bytes + (4 * part - skew)
         left = ptx.select(source >= 0, stored.scale_bytes + skew - 4 * part, 0)
@@ -121,10 +121,21 @@ class Dequantizer(ptx.Static):
         else:
             [own] = ptx.load_shared(at, 1, Float32)
             scales = [factor * ptx.select(format == ROWS, cute.math.abs(own), 1.0)] * self.panels
-        target, codes = start + 16 * (part ^ row & 7), {}
+        target = start + 16 * (part ^ row & 7)
+        self.write_row(target, lambda i: self._read(bits[i], i, start, row, part), scales, partner)
+
+    def write_row(
+        self,
+        target: Int32,
+        read: Callable[[int], list[Int32]],
+        scales: Sequence[Float32],
+        partner: Partner | None,
+    ) -> None:
+        """This thread's eight channels of each panel, given how to read their codes."""
+        codes = {}
         for i in reversed(range(self.panels + AHEAD)):
             if i >= AHEAD:
-                codes[i - AHEAD] = self._read(bits[i - AHEAD], i - AHEAD, start, row, part)
+                codes[i - AHEAD] = read(i - AHEAD)
             if i < self.panels:
                 words = ptx.pack(self.dtype, [x * scales[i] for x in self._values(codes[i])])
                 cute.arch.sync_warp()
@@ -146,19 +157,21 @@ class Dequantizer(ptx.Static):
         if 64 * self.panels > VALUE_DIM:
             scales = [*ptx.load_shared(at, 2, Float32), *ptx.load_shared(at + 8, 2, Float32)]
             return [scales[i // 2] * factor for i in range(self.panels - 1)] + [factor]
-        return [_power_of_two(at + i, factor) for i in range(self.panels - 1)] + [factor]
+        return [power_of_two(_byte(at + i), factor) for i in range(self.panels - 1)] + [factor]
 
     def _mxfp8_scales(self, start: Int32, at: Int32, factor: Float32) -> list[Float32]:
         if self.skewed:
             at += ptx.load_shared(start + self.last_panel + SKEW_AT)[0]
-        return [_power_of_two(at + 2 * i, factor) for i in range(self.panels)]
+        return [power_of_two(_byte(at + 2 * i), factor) for i in range(self.panels)]
 
     def _read(self, bits: int, panel: int, start: Int32, row: Int32, part: Int32) -> list[Int32]:
         """Eight channels. A panel of 16 bits follows those of 8, and may lie in two lines."""
         line, byte = divmod(8 * min(bits, 8) * panel, 128)
         if bits == 16 and byte:
             start, part = start + PANEL_BYTES * (part >> 2), part ^ 4
-        return ptx.load_shared(_raw(start, row, bits * part + (bits < 16) * byte, line), bits // 4)
+        return ptx.load_shared(
+            raw_at(start, row, bits * part + (bits < 16) * byte, line), bits // 4
+        )
 
     def _values(self, words: Sequence[Int32]) -> list[Float32]:
         if len(words) == 4:

@@ -7,16 +7,17 @@ only if some entry counts. Where a lap takes two chunks, an empty one may fill t
 
 from typing import NamedTuple
 
-from cutlass import Boolean, Float32, Int32, Int64, const_expr, cute
+from cutlass import Boolean, Int32, Int64, const_expr, cute
 
 from ..hardware import cluster, ptx
 from ..hardware.cta import WARPGROUP
 from ..hardware.pipeline import Pipeline, arrive_after_copies, copy_arrivals, expect_bytes
 from ..hardware.swizzle import swizzled_tile
-from . import lists
-from .dequantize import LATENT, Partner
+from . import latent, lists
+from .dequantize import Partner
+from .latent import LatentRows
 from .lists import Chunk, List, Row
-from .params import CHUNK, VALUE_DIM, Tokens
+from .params import CHUNK, Tokens
 from .stages import TokenKernel
 from .work_items import WorkItem
 
@@ -57,17 +58,39 @@ class Feed(NamedTuple):
         return counted, following < 0
 
 
+class AnyRows(ptx.Static):
+    """How a chunk's rows reach a stage, from caches in any formats."""
+
+    def __init__(self, kernel: TokenKernel, p: Tokens) -> None:
+        self.kernel, self.p = kernel, p
+        self.scales = kernel.tensor_scales(p) if kernel.quantized else []
+
+    def fetch(
+        self, is_extra: Boolean, sources: Int32, tile: Int32, partner: Partner | None
+    ) -> None:
+        self.kernel.copy_tokens(self.p, is_extra, sources, tile, partner)
+
+    def dequantize(self, is_extra: Boolean, tile: Int32, partner: Partner | None) -> None:
+        self.kernel.dequantize(self.p, is_extra, self.scales, tile, partner)
+
+    def are_shared(self, is_extra: Boolean, partner: Partner) -> Boolean:
+        """Whether the partner sends half of them."""
+        return (partner.offset != 0) & (lists.source(self.p, is_extra).key.format != 0)
+
+
 class FedKernel(TokenKernel):
     chunks = 1  # in a lap of its readers; 2 only from a 16-bit cache
 
     def stage(self, feed: Feed, turn: Int32) -> Int32:
-        return feed.tiles + feed.pipeline.stage(turn) * self.stage_bytes
+        size = self.stage_bytes if self.panel_rows == CHUNK else 128 * CHUNK
+        return feed.tiles + feed.pipeline.stage(turn) * size
 
-    def chunk(self, feed: Feed, turn: Int32, first: Int32 | int, channels: int) -> cute.Tensor:
-        """Some channels of a stage."""
-        return swizzled_tile(
-            self.dtype, self.stage(feed, turn) + 2 * CHUNK * first, CHUNK, channels
-        )
+    def chunk(
+        self, feed: Feed, turn: Int32, first: Int32 | int, channels: int, stages: int = 1
+    ) -> cute.Tensor:
+        """Some channels of a stage, and of those that follow it in a tall tile."""
+        address = self.stage(feed, turn) + 2 * self.panel_rows * first
+        return swizzled_tile(self.dtype, address, CHUNK * stages, channels, self.panel_rows)
 
     def gather_heads(
         self, p: Tokens, feed: Feed, turn: Int32, work_item: WorkItem, array: Int64, width: int
@@ -99,11 +122,12 @@ class FedKernel(TokenKernel):
         listed: List,
         chunk: Chunk,
         ahead: tuple[Row, Int32],
+        rows: AnyRows | LatentRows,
     ) -> Chunk:
         """Given a chunk's rows and the entries after it, return the next chunk."""
         feed.pipeline.wait_empty(turn)
         sources, is_extra = ahead[0].number(), lists.in_extra(p, chunk.first)
-        self.copy_tokens(p, is_extra, sources, self.stage(feed, turn), feed.partner(turn))
+        rows.fetch(is_extra, sources, self.stage(feed, turn), feed.partner(turn))
         arrive_after_copies(feed.pipeline.full(turn))
         counted = cute.arch.vote_ballot_sync(sources >= 0)
         if const_expr(self.chunks == 1) or chunk.first >= 0:
@@ -115,37 +139,40 @@ class FedKernel(TokenKernel):
     def gather_chunks(self, p: Tokens, feed: Feed, turn: Int32, work_item: WorkItem) -> Int32:
         """Send the chunks, and return the next turn."""
         if const_expr(self.quantized):
-            if (p.cache.key.format == LATENT) & (p.main_at == 0):
-                turn = self._gather_quantized(self._only_latent(p), feed, turn, work_item)
+            if ~latent.is_alone(p):
+                turn = self._gather_quantized(p, feed, turn, work_item, AnyRows(self, p))
+            elif const_expr(feed.partner_offset is not None) and feed.partner_offset != 0:
+                turn = self._gather_latent(p, feed, turn, work_item, feed.partner(turn))
             else:
-                turn = self._gather_quantized(p, feed, turn, work_item)
+                turn = self._gather_latent(p, feed, turn, work_item, None)
         elif const_expr(not self.is_forward) or p.looks_up | p.main_at == 0:
             turn = self._gather_plain(lists.with_one_flat_cache(p), feed, turn, work_item)
         else:
             turn = self._gather_plain(p, feed, turn, work_item)
         return turn
 
-    def _only_latent(self, p: Tokens) -> Tokens:
-        """Tell the compiler of DeepSeek's own cache. The producer's lap bounds its decode."""
-        sizes = LATENT, self.head_dim + 64, 16 if self.head_dim > VALUE_DIM else 8
-        fields = dict(zip(("format", "row_bytes", "scale_bytes"), map(Int32, sizes), strict=True))
-        cache = p.cache._replace(key=p.cache.key._replace(**fields))
-        return p._replace(main_at=Int32(0), cache=cache, extra=cache)
+    def _gather_latent(
+        self, p: Tokens, feed: Feed, turn: Int32, work_item: WorkItem, partner: Partner | None
+    ) -> Int32:
+        rows = LatentRows(self.dequantizer, p.cache.key, partner)
+        return self._gather_quantized(latent.for_the_walk(p), feed, turn, work_item, rows)
 
     @cute.jit
     def _gather_plain(self, p: Tokens, feed: Feed, turn: Int32, work_item: WorkItem) -> Int32:
         listed, chunk = lists.begin(p, work_item)
         while (chunk.first >= 0) | (turn & self.chunks - 1 != 0):
             ahead = lists.find_row(p, listed, chunk), chunk.read_next()
-            chunk = self._send(p, feed, turn, listed, chunk, ahead)
+            chunk = self._send(p, feed, turn, listed, chunk, ahead, AnyRows(self, p))
             feed.pipeline.publish(turn)
             turn += 1
         return turn
 
     @cute.jit
-    def _gather_quantized(self, p: Tokens, feed: Feed, turn: Int32, work_item: WorkItem) -> Int32:
+    def _gather_quantized(
+        self, p: Tokens, feed: Feed, turn: Int32, work_item: WorkItem, rows: AnyRows | LatentRows
+    ) -> Int32:
         """An earlier chunk is dequantized while the next one's pages are being looked up."""
-        done, main_turn, scales = turn, turn, self.tensor_scales(p)
+        done, main_turn = turn, turn
         listed, chunk = lists.begin(p, work_item)
         while (chunk.first >= 0) | (done < turn):
             ahead = lists.find_row(p, listed, chunk), chunk.read_next()
@@ -153,23 +180,23 @@ class FedKernel(TokenKernel):
                 if chunk.first < 0:
                     cute.arch.cp_async_wait_group(0)
                 cute.arch.cp_async_wait_group(LAG - 1)
-                self._complete(p, feed, done, done < main_turn, scales)
+                self._complete(feed, done, done < main_turn, rows)
                 done += 1
             if chunk.first >= 0:
                 main_turn += Int32(lists.in_extra(p, chunk.first))
-                chunk = self._send(p, feed, turn, listed, chunk, ahead)
+                chunk = self._send(p, feed, turn, listed, chunk, ahead, rows)
                 cute.arch.cp_async_commit_group()
                 turn += 1
         return turn
 
     def _complete(
-        self, p: Tokens, feed: Feed, turn: Int32, is_extra: Boolean, scales: list[Float32]
+        self, feed: Feed, turn: Int32, is_extra: Boolean, rows: AnyRows | LatentRows
     ) -> None:
-        self.dequantize(p, is_extra, scales, self.stage(feed, turn), feed.partner(turn))
-        if feed.partner_offset is None:
+        rows.dequantize(is_extra, self.stage(feed, turn), partner := feed.partner(turn))
+        if partner is None:
             ptx.fence_async_proxy()
             feed.pipeline.publish(turn)
         else:  # readers fence, as they do after copies
-            shared = (feed.partner_offset != 0) & (lists.source(p, is_extra).key.format != 0)
-            size = ptx.select(shared, Int32(self.stage_bytes // 2 // WARPGROUP), 0)
+            share = Int32(self.stage_bytes // 2 // WARPGROUP)
+            size = ptx.select(rows.are_shared(is_extra, partner), share, 0)
             expect_bytes(feed.pipeline.full(turn), size)

@@ -38,6 +38,7 @@ def _my_row() -> tuple[Int32, Int32]:
 class TokenKernel(ptx.Static):
     ctas_per_sm = 1
     heads = HEADS  # in a work item
+    panel_rows = CHUNK  # or those of all stages as one tall tile, so that a product can read two
     is_forward = False  # the other kernels take whole lists, and one flat cache
 
     def __init__(self, variant: Variant) -> None:
@@ -72,15 +73,14 @@ class TokenKernel(ptx.Static):
         for head in heads[::16]:
             target = tile + chunk_offset(CHUNK, row, chunk) + 128 * (head - heads.start)
             source = work_item.row(p, head + row)
-            copy_row(array + 16 * chunk, source, width, target, CHUNK, self.copy_once)
+            copy_row(array + 16 * chunk, source, width, target, self.panel_rows, self.copy_once)
 
     def read_heads(self, tile: Int32, first_row: Int32, channels: range) -> list[Int32]:
         """A warp tile as a left operand."""
         lane = ptx.fresh("laneid")
         row, upper = first_row & 16 | lane & 15, lane >> 4
-        offsets = [
-            chunk_offset(CHUNK, row, k // 8 % 8 + upper) + k // 64 * 128 * CHUNK for k in channels
-        ]
+        panel = 128 * self.panel_rows
+        offsets = [chunk_offset(0, row, k // 8 % 8 + upper) + k // 64 * panel for k in channels]
         return [word for offset in offsets for word in ptx.load_matrices(tile + offset)]
 
     def _array(self, p: Tokens, is_extra: Boolean, i: int, tile: Int32) -> tuple[Stored, Int32]:
@@ -93,7 +93,7 @@ class TokenKernel(ptx.Static):
             target = tile + chunk_offset(CHUNK, row, chunk) + 128 * i
             source = cute.arch.shuffle_sync(sources, row + i)
             array = stored.data + 16 * chunk
-            copy_row(array, source, self.head_dim, target, CHUNK, self.copy_listed)
+            copy_row(array, source, self.head_dim, target, self.panel_rows, self.copy_listed)
 
     @cute.jit
     def _copy_quantized(

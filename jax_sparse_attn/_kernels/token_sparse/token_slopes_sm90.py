@@ -7,8 +7,8 @@ Their products with KV, Q and dO would need more registers and shared memory tha
     warps 8-11   gather (producer.py)
 
 One more pipeline passes each thread's weights to the same thread of the second warpgroup.
-A lap takes two chunks. The second warpgroup starts its products after the first's, so that each has
-the tensor cores while the other writes.
+A lap takes two chunks in one product. The second warpgroup starts its own after the first's, so
+that each has the tensor cores while the other writes.
 """
 
 import cutlass
@@ -29,7 +29,7 @@ HOLDER_REGISTERS, GATHER_REGISTERS = 232, 40
 
 
 class Kernel(FedKernel):
-    threads, chunks = 384, 2
+    threads, chunks, panel_rows = 384, 2, STAGES * CHUNK
 
     def __init__(self, variant: Variant) -> None:
         super().__init__(variant)
@@ -97,10 +97,9 @@ class Kernel(FedKernel):
                 meeting = dict(barrier_id=1 + (lap & 1), number_of_threads=64 * WARPGROUP)
                 if const_expr(not is_first):
                     cute.arch.barrier(**meeting)
-                products = [fragments.accumulator(CHUNK) for _ in range(self.chunks)]
+                products = fragments.accumulator(self.chunks * CHUNK)
                 words = [feed.read_words(turn + i) for i in range(self.chunks)]
-                for i in range_constexpr(self.chunks):
-                    wgmma.start(products[i], held, self.chunk(feed, turn + i, 0, width))
+                wgmma.start(products, held, self.chunk(feed, turn, 0, width, self.chunks))
                 if const_expr(is_first):
                     cute.arch.barrier_arrive(**meeting)
                 targets = [
@@ -116,7 +115,7 @@ class Kernel(FedKernel):
                 for i in range_constexpr(self.chunks):
                     mine = feed.tiles + STAGES * self.stage_bytes + WEIGHT_BYTES * i
                     mine += 16 * (cute.arch.thread_idx()[0] & 127)
-                    product, target = products[i], targets[i]
+                    product, target = fragments.split(products, CHUNK)[i], targets[i]
                     if const_expr(is_first):
                         d_scores.recompute_weights(p, product, words[i][0], statistics)
                         self.send(product, weight_pipeline, self.chunks * lap + i, mine)
