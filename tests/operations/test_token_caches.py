@@ -63,14 +63,16 @@ def test_a_quantized_cache_gives_the_bits_of_its_values(kernels, variant):
             assert_bit_equal(*(x.attend(*case.floats, **kernels.options()) for x in (case, plain)))
 
 
-@pytest.mark.parametrize("formats", [("fp8_latent", "nvfp4"), (None, "mxfp8"), ("fp8", None)])
+@pytest.mark.parametrize(
+    "formats", [("fp8_latent",), ("fp8_latent", "nvfp4"), (None, "mxfp8"), ("fp8", None)]
+)
 @pytest.mark.parametrize("head_dim", [576, 512])
 def test_two_groups_of_heads_get_the_same_rows(kernels, formats, head_dim):
     """Hopper's share the dequantizing. There are whole lists, pieces and dead chunks."""
     sizes = {"heads": 100, "head_dim": head_dim, "queries": 50, "layout": "packed", "lengths": True}
     case, plain = (
-        make_cache_case(Kept(main, 16, 500), Kept(extra, 2, 200), **sizes)
-        for main, extra in (formats, (None, None))
+        make_cache_case(*map(Kept, both, (16, 2), (500, 200)), **sizes)
+        for both in (formats, [None] * len(formats))
     )
     want = plain.attend(*case.floats, **kernels.options())
     for _ in range(1 if kernels.schedule else 5):

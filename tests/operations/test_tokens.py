@@ -183,6 +183,15 @@ def test_pieces_cover_each_list_once_and_share_the_work(lanes, heads, chunks):
         assert time <= max(1.02 * lists * chunks / lanes, chunks / 31) + 0.02 * chunks + 7
 
 
+@pytest.mark.parametrize("head_dim", [576, 256, 128])
+@pytest.mark.parametrize(("lists", "chunks"), [(50, 12), (2, 6), (2, 10), (2, 18), (1, 64)])
+def test_lists_in_any_number_of_pieces(kernels, lists, chunks, head_dim):
+    """That number decides how many channels a thread of the merge takes."""
+    sizes = {"queries": lists, "heads": 64, "top_k": 32 * chunks, "head_dim": head_dim}
+    case = make_token_case(**sizes, sinks=SINKS)
+    assert_right_tokens(case, case.attend(*case.floats, **kernels.options()))
+
+
 def test_which_results_are_returned():
     query, key_value = np.zeros((3, 4, 8), "f4"), np.ones((9, 2, 8), "f4")
     arrays = query, key_value, np.tile([0, 0, 1, 9], (3, 2, 1))

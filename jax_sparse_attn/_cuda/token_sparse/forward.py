@@ -22,7 +22,7 @@ from ..runtime.installed import Kernel
 from ..runtime.program import Program
 from ..runtime.target import Unsupported, find_target, multiprocessors
 from ..runtime.workspace import ceil_div, lay_out
-from .pieces import plan_pieces
+from .pieces import merge_vectors, plan_pieces
 from .problem import Problem
 
 
@@ -67,10 +67,11 @@ def attend(arrays: Arrays, config: Config, *, scale: float, **options: Any) -> l
         places = (at[f"piece_{name}"] for name in ("outputs", "lse", "logits"))
         params = params._replace(pieces=Pieces(*pieces[:5], *places))
         _launch(program, kernel, min(pieces.whole + pieces.count, lanes), params)
+        vectors = merge_vectors(pieces, problem.value_dim)
         program.launch_threads(
             target.kernel("merge_pieces", dtype=problem.dtype),
-            merged * problem.group * problem.value_dim // 4,
-            MergePieces(params, problem.value_dim),
+            merged * problem.group * problem.value_dim // (4 * vectors),
+            MergePieces(params, problem.value_dim, vectors),
         )
     called = program.call()
     return [called[name] for name in ("output", "lse", "max_logits")]

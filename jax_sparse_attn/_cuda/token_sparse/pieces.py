@@ -1,6 +1,6 @@
 """Give every SM the same work, by cutting up the lists that would only partly fill a last wave."""
 
-from ..._kernels.token_sparse.params import CHUNK, FEW_HEADS, HEADS, MAX_PIECES, Pieces
+from ..._kernels.token_sparse.params import CHUNK, FEW_HEADS, HEADS, MAX_PIECES, MERGE_LOADS, Pieces
 from ..runtime.workspace import ceil_div
 
 # Times, in chunks: a work item's start and end, the merge, and the least that is worth a piece.
@@ -23,3 +23,11 @@ def plan_pieces(lists: int, chunks: int, lanes: int, heads: int) -> Pieces:
     cost, best = min((share, within), (even + ITEM_COST, across), key=lambda plan: plan[0])
     worth_it = chunks - cost - MERGE_COST > LEAST_GAIN * (waves + 1) * chunks
     return best if worth_it else Pieces(lists)
+
+
+def merge_vectors(pieces: Pieces, value_dim: int) -> int:
+    """As many as let a thread read a list's usual pieces at once."""
+    usual = ceil_div(pieces.period, pieces.share)
+    return max(
+        n for n in (1, 2, 4) if n == 1 or (n * usual <= MERGE_LOADS and 128 * n <= value_dim)
+    )

@@ -14,6 +14,7 @@ MAX_HEADS = 128  # for one key-value head
 CHUNK, VALUE_DIM = 32, 512
 LIST_MULTIPLE = 64  # of a list's padded length
 MAX_PIECES = 32  # of a list
+MERGE_LOADS = 8  # vectors that a thread of merge_pieces has on their way at once
 SPAN_BYTES = 16
 OWNER_BITS = 11  # add_entries has 2 ** this warps
 MATRIX_BYTES = 512  # 16 entries by 16 heads of dS or of P, in the order of a left operand
@@ -153,3 +154,4 @@ class AddEntries(NamedTuple):
 class MergePieces(NamedTuple):
     tokens: Tokens
     value_dim: Int
+    vectors: Int  # of four channels, for each thread: 1, 2 or 4
