@@ -18,7 +18,7 @@ from support.lowering import attention_text
 # For each kernel with matrix products: how many its sm90 variants commit.
 PRODUCTS = {
     **{"attend_tiles": 2, "attend_strays": 3, "attend_backward": 10, "attend_tokens": 8},
-    **{"score_blocks": 2, "index_loss": 2, "token_slopes": 4, "token_queries": 2, "token_keys": 1},
+    **{"score_blocks": 2, "index_loss": 2, "token_slopes": 2, "token_queries": 2, "token_keys": 1},
     **{"score_tokens": 4, "token_teacher": 1},
 }
 WITH_TMA = ("attend_tiles", "attend_strays", "attend_backward", "score_blocks")
@@ -64,8 +64,10 @@ def test_attention_uses_its_tensor_cores(variant):
         assert "BYPASS.LTC128B" not in sass or variant.kernel == "attend_strays"  # its queries
     # Short of registers, ptxas silently waits after every wgmma instead of once for each product.
     halved = variant.dtype == FP8 and variant.kernel.startswith("attend")  # P @ V
-    unpaired = variant.kernel == "attend_tokens" and variant.cache is not None  # one Q @ KV.T
-    products = PRODUCTS[variant.kernel] + halved - 4 * unpaired if family == "sm90" else 0
+    unpaired = variant.kernel == "attend_tokens" and variant.cache is not None  # takes one Q @ KV.T
+    joined = variant.kernel == "attend_tokens" and variant.head_dim == 512  # so do two chunks
+    products = PRODUCTS[variant.kernel] + halved - 4 * (unpaired or joined)
+    products *= family == "sm90"
     assert len(re.findall(r"GMMA.*gsb0", sass)) == products
 
 

@@ -124,19 +124,11 @@ def test_both_selectors(backend, layout, queries, page_size):
 
 @every_layout
 @pytest.mark.parametrize(
-    ("head_dim", "page_size", "format"),
-    [
-        (512, None, None),
-        (512, 5, "mxfp8"),
-        (128, 16, None),
-        (512, None, "fp8_latent"),
-        (576, 5, "fp8_latent"),
-    ],
+    ("head_dim", "page_size", "format"), [(512, None, None), (512, 5, "mxfp8"), (128, 16, None)]
 )
 def test_token_sparse_attention(backend, layout, head_dim, page_size, format):
-    """With separate values, or a second cache. DeepSeek's own cache has other code when alone."""
-    group = 70 if head_dim == 576 else 20
-    case = make_case(batch=2, queries=3, keys=80, group=group, head_dim=head_dim, filler=None)
+    """With separate values, or else a second cache."""
+    case = make_case(batch=2, queries=3, keys=80, group=20, head_dim=head_dim, filler=None)
     arrays, options = (case.key, case.value), backend.options() | {"return_residual": True}
     lists = np.random.default_rng(0).integers(-3, 85, (2, 3, 2, 70), "i4")
     if page_size:
@@ -146,12 +138,28 @@ def test_token_sparse_attention(backend, layout, head_dim, page_size, format):
         extra = dict(extra_key_value=value, extra_token_indices=lists[..., :9])
         extra = extra | {"extra_page_table": options.get("page_table")}
         extra = extra if head_dim == 512 else {"value": value}
-        extra = {} if format == "fp8_latent" else extra
         return jsa.token_sparse_attention(case.query, key, lists, **options, **extra)
 
     pool = make_pool(layout, *arrays)
     if format:
         pool, *arrays = (jsa.quantize(x, format) for x in (pool, *arrays))
+    oracle.assert_bit_equal(on_views(layout, attend)(pool), jax.jit(attend)(*arrays))
+
+
+@pytest.mark.parametrize("layout", ["interleaved", "stacked within pages"])
+@pytest.mark.parametrize(("head_dim", "group", "page_size"), [(512, 20, None), (576, 70, 5)])
+def test_a_lone_latent_cache(backend, layout, head_dim, group, page_size):
+    """Kernels have other code for it, and on Hopper yet other for two groups of heads."""
+    case = make_case(batch=2, queries=3, keys=80, group=group, head_dim=head_dim, filler=None)
+    arrays, options = (case.key, case.value), backend.options() | {"return_residual": True}
+    lists = np.random.default_rng(0).integers(-3, 85, (2, 3, 2, 70), "i4")
+    if page_size:
+        arrays, options["page_table"], _ = paginate(case, page_size, holes=0.1)
+
+    def attend(_, cache):
+        return jsa.token_sparse_attention(case.query, cache, lists, **options)
+
+    pool, *arrays = (jsa.quantize(x, "fp8_latent") for x in (make_pool(layout, *arrays), *arrays))
     oracle.assert_bit_equal(on_views(layout, attend)(pool), jax.jit(attend)(*arrays))
 
 

@@ -7,7 +7,7 @@ from ..runtime.workspace import ceil_div
 ITEM_COST, MERGE_COST, LEAST_CHUNKS = 3, 3, 2
 LEAST_GAIN = 0.02  # of the whole time
 # Of the last wave, by a work item's heads. A fuller one is faster whole: pieces leave in float32.
-MAX_FILL = {FEW_HEADS: 0.9, HEADS: 0.74}
+MAX_FILL = {FEW_HEADS: 0.9, HEADS: 0.76}
 
 
 def plan_pieces(lists: int, chunks: int, lanes: int, heads: int) -> Pieces:
