@@ -174,17 +174,19 @@ def test_pieces_cover_each_list_once_and_share_the_work(lanes, heads, chunks):
             assert not rest
             continue
         if rest:
-            assert used * share >= rest * period >= rest * 32 * chunks
+            assert used * share >= (rest - 1) * period + 32 * chunks and period >= 32 * chunks
             assert share <= period and used <= lanes
             assert count == 2 * used or (count == used and period % share == 0)
             starts = np.arange(rest) * period
-            assert ((starts + period - 1) // share - starts // share).max() < MAX_PIECES
+            assert ((starts + 32 * chunks - 1) // share - starts // share).max() < MAX_PIECES
             time += share // 32
         assert time <= max(1.02 * lists * chunks / lanes, chunks / 31) + 0.02 * chunks + 7
 
 
 @pytest.mark.parametrize("head_dim", [576, 256, 128])
-@pytest.mark.parametrize(("lists", "chunks"), [(50, 12), (2, 6), (2, 10), (2, 18), (1, 64)])
+@pytest.mark.parametrize(
+    ("lists", "chunks"), [(70, 12), (45, 20), (2, 6), (2, 10), (2, 18), (1, 64)]
+)
 def test_lists_in_any_number_of_pieces(kernels, lists, chunks, head_dim):
     """That number decides how many channels a thread of the merge takes."""
     sizes = {"queries": lists, "heads": 64, "top_k": 32 * chunks, "head_dim": head_dim}

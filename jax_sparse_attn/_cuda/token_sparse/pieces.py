@@ -11,16 +11,17 @@ MAX_FILL = {FEW_HEADS: 0.9, HEADS: 0.76}
 
 
 def plan_pieces(lists: int, chunks: int, lanes: int, heads: int) -> Pieces:
-    """`lanes` of CTAs run at once. Shares that stay within a list spare each a second work item."""
+    """`lanes` of CTAs run at once. A share with pieces of two lists takes a second work item."""
     waves, rest = divmod(lists, lanes)
     if not 0 < rest <= MAX_FILL[heads] * lanes:
         return Pieces(lists)
     share = ceil_div(chunks, max(1, min(lanes // rest, MAX_PIECES, chunks // LEAST_CHUNKS)))
     parts = ceil_div(chunks, share)
     within = Pieces(waves * lanes, rest * parts, rest * parts, CHUNK * parts * share, CHUNK * share)
-    even = max(ceil_div(rest * chunks, lanes), ceil_div(chunks, MAX_PIECES - 1), LEAST_CHUNKS)
-    across = Pieces(waves * lanes, 2 * lanes, lanes, CHUNK * chunks, CHUNK * even)
-    cost, best = min((share, within), (even + ITEM_COST, across), key=lambda plan: plan[0])
+    period, places = chunks + ITEM_COST, rest * chunks + (rest - 1) * ITEM_COST
+    even = max(ceil_div(places, lanes), ceil_div(chunks, MAX_PIECES - 1), LEAST_CHUNKS)
+    across = Pieces(waves * lanes, 2 * lanes, lanes, CHUNK * period, CHUNK * even)
+    cost, best = (share, within) if share <= even else (even, across)
     worth_it = chunks - cost - MERGE_COST > LEAST_GAIN * (waves + 1) * chunks
     return best if worth_it else Pieces(lists)
 
@@ -28,6 +29,5 @@ def plan_pieces(lists: int, chunks: int, lanes: int, heads: int) -> Pieces:
 def merge_vectors(pieces: Pieces, value_dim: int) -> int:
     """As many as let a thread read a list's usual pieces at once."""
     usual = ceil_div(pieces.period, pieces.share)
-    return max(
-        n for n in (1, 2, 4) if n == 1 or (n * usual <= MERGE_LOADS and 128 * n <= value_dim)
-    )
+    most = min(MERGE_LOADS // usual, value_dim // 128)
+    return 4 if most >= 4 else 2 if most >= 2 else 1

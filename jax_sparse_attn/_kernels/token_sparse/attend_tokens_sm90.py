@@ -130,7 +130,7 @@ class Kernel(FedKernel):
             self.add(p, shared, 16 * (warp & 3), ((warp >> 2) - 1) * (VALUE_DIM // 2))
         else:
             cute.arch.setmaxregister_decrease(self.registers[2])
-            turn, (first, end, stride) = Int32(0), work_items.work_item_range(p)
+            turn, (first, end, stride) = Int32(0), self.work_item_range(p)
             for index in cutlass.range(first, end, stride, unroll=1):
                 work_item = self.locate(p, index)
                 lists.prefetch(p, work_item)
@@ -153,7 +153,7 @@ class Kernel(FedKernel):
 
     @cute.jit
     def score(self, p: Tokens, shared: Shared, first_row: Int32) -> None:
-        turn, sent, (first, end, stride) = Int32(0), Int32(0), work_items.work_item_range(p)
+        turn, sent, (first, end, stride) = Int32(0), Int32(0), self.work_item_range(p)
         for index in cutlass.range(first, end, stride, unroll=1):
             query = self.take_queries(shared, turn, first_row)
             rows, last, held = token_softmax.empty_token_rows(), Boolean(False), Boolean(False)
@@ -200,7 +200,7 @@ class Kernel(FedKernel):
 
     @cute.jit
     def add(self, p: Tokens, shared: Shared, first_row: Int32, first_channel: Int32) -> None:
-        turn, received, (first, end, stride) = Int32(0), Int32(0), work_items.work_item_range(p)
+        turn, received, (first, end, stride) = Int32(0), Int32(0), self.work_item_range(p)
         for index in cutlass.range(first, end, stride, unroll=1):
             acc_o, last = [fragments.zeros(PART) for _ in range(2)], Boolean(False)
             factors = [Float32(0)] * 4

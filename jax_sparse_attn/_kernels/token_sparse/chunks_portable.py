@@ -89,7 +89,7 @@ class PortableKernel(TokenKernel):
     @cute.jit
     def run(self, p: Tokens) -> None:
         base = cta.allocate_bytes(self.shared_bytes, 128)
-        p, (first, end, stride) = work_items.rescaled(p), work_items.work_item_range(p)
+        p, (first, end, stride) = work_items.rescaled(p), self.work_item_range(p)
         for index in cutlass.range(first, end, stride, unroll=1):
             self.walk(self.narrowed(p), index, base)
             cute.arch.sync_threads()

@@ -88,7 +88,7 @@ class ChunkKernel(FedKernel):
         address = tmem.allocate(allocation, warp, MMA_WARP)
         shared = Shared(address, Feed(stages, base, base + self.words_at), heads, scores, weights)
 
-        first, end, stride = work_items.work_item_range(p)
+        first, end, stride = self.work_item_range(p)
         number, turn, chunks, skipped = Int32(0), Int32(0), Int32(0), 2 * len(self.head_arrays(p))
         if warp < MMA_WARP:
             mine = shared._replace(tensor_memory=tmem.warp_tile_address(address, 32 * warp))
@@ -111,7 +111,7 @@ class ChunkKernel(FedKernel):
 
     @cute.jit
     def gather(self, p: Tokens, feed: Feed) -> None:
-        turn, (first, end, stride) = Int32(0), work_items.work_item_range(p)
+        turn, (first, end, stride) = Int32(0), self.work_item_range(p)
         arrays = self.head_arrays(p)
         for index in cutlass.range(first, end, stride, unroll=1):
             work_item = self.locate(p, index)

@@ -56,7 +56,8 @@ class Kernel(PerThread):
         number, head = ptx.divide(row, p.heads)
         if pieces.whole + number < p.slots:
             first = ptx.divide(number * pieces.period, pieces.share)[0]
-            count = ptx.divide((number + 1) * pieces.period - 1, pieces.share)[0] + 1 - first
+            last = ptx.divide(number * pieces.period + p.padded_top_k - 1, pieces.share)[0]
+            count = last + 1 - first
             source = Int64((first + number) * p.heads + head)
             vector = (thread - lane) * vectors + lane  # its first; the others follow every 32
             address = pieces.outputs + 4 * source * merge.value_dim + 16 * vector

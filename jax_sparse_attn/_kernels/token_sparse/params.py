@@ -72,10 +72,11 @@ class Source(NamedTuple):
 
 
 class Pieces(NamedTuple):
-    """The lists after the first `whole` lie end to end, and `lanes` of CTAs take a share each.
+    """The lists after the first `whole` lie in a row, and `lanes` of CTAs take a share each.
 
-    A share is at most a list, so it has a piece of one or two. The piece of lane i and of the
-    row's list j has the number i + j.
+    A share is at most a period, so it has a piece of one list or of two. A gap after each list
+    gives a share of two pieces fewer chunks. The piece of lane i and of the row's list j has the
+    number i + j.
     """
 
     whole: Int

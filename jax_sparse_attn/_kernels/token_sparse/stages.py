@@ -62,6 +62,12 @@ class TokenKernel(ptx.Static):
         locate = work_items.locate_piece if self.is_forward else work_items.locate_whole
         return locate(p, index, self.heads)
 
+    def work_item_range(self, p: Tokens) -> tuple[Int32, Int32, Int32]:
+        """The work items of this CTA of a persistent grid."""
+        first, stride = cute.arch.block_idx()[0], cute.arch.grid_dim()[0]
+        end = (p.pieces.whole + p.pieces.count) * p.head_groups
+        return first, work_items.trim(p, first, end, stride) if self.is_forward else end, stride
+
     def narrowed(self, p: Tokens) -> Tokens:
         return p if self.is_forward else lists.with_one_flat_cache(p)
 

@@ -63,7 +63,7 @@ class Kernel(FedKernel):
                 self.hold(work_items.rescaled(p), feed, weight_pipeline, 16 * (warp & 3), False)
         else:
             cute.arch.setmaxregister_decrease(GATHER_REGISTERS)
-            turn, (first, end, stride) = Int32(0), work_items.work_item_range(p)
+            turn, (first, end, stride) = Int32(0), self.work_item_range(p)
             for index in cutlass.range(first, end, stride, unroll=1):
                 work_item = self.locate(p, index)
                 lists.prefetch(self.narrowed(p), work_item)
@@ -82,7 +82,7 @@ class Kernel(FedKernel):
         is_first: Constexpr,
     ) -> None:
         width, skipped = (self.head_dim, 0) if const_expr(is_first) else (VALUE_DIM, 2)
-        turn, lap, (first, end, stride) = Int32(0), Int32(0), work_items.work_item_range(p)
+        turn, lap, (first, end, stride) = Int32(0), Int32(0), self.work_item_range(p)
         for index in cutlass.range(first, end, stride, unroll=1):
             statistics = d_scores.read_statistics(p, self.locate(p, index), first_row, self.dtype)
             tile = self.await_heads(feed, turn + skipped, first_row)

@@ -44,7 +44,7 @@ class Kernel(FedKernel):
                 self.consume(work_items.rescaled(p), feed, warp, consumers)
         else:
             cute.arch.setmaxregister_decrease(GATHER_REGISTERS)
-            turn, (first, end, stride) = Int32(0), work_items.work_item_range(p)
+            turn, (first, end, stride) = Int32(0), self.work_item_range(p)
             for index in cutlass.range(first, end, stride, unroll=1):
                 work_item = self.locate(p, index)
                 lists.prefetch(p, work_item)
@@ -56,7 +56,7 @@ class Kernel(FedKernel):
 
     @cute.jit
     def consume(self, p: Tokens, feed: Feed, warp: Int32, consumers: Int32) -> None:
-        turn, number, (first, end, stride) = Int32(0), Int32(0), work_items.work_item_range(p)
+        turn, number, (first, end, stride) = Int32(0), Int32(0), self.work_item_range(p)
         words = feed.tiles + self.sums_at + (warp >> 2) * teacher.SUM_BYTES
         for index in cutlass.range(first, end, stride, unroll=1):
             work_item = self.locate(p, index)

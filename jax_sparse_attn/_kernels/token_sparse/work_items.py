@@ -57,7 +57,8 @@ def locate_piece(p: Tokens, index: Int32, heads: int) -> WorkItem:
     whole, pieces = locate_whole(p, index, heads), p.pieces
     second = Int32(whole.token >= pieces.whole + pieces.lanes)
     lane = whole.token - pieces.whole - second * pieces.lanes
-    number = ptx.divide(lane * pieces.share, pieces.period)[0] + second
+    gap = pieces.period - p.padded_top_k  # a share that starts in it has nothing of that list
+    number = ptx.divide(lane * pieces.share + gap, pieces.period)[0] + second
     first = lane * pieces.share - number * pieces.period
     live = (first + pieces.share > 0) & (pieces.whole + number < p.slots)
     piece = WorkItem(
@@ -71,10 +72,13 @@ def locate_piece(p: Tokens, index: Int32, heads: int) -> WorkItem:
     return WorkItem(*(ptx.select(whole.token < pieces.whole, *pair) for pair in pairs))
 
 
-def work_item_range(p: Tokens) -> tuple[Int32, Int32, Int32]:
-    """The work items of this CTA of a persistent grid."""
-    count = (p.pieces.whole + p.pieces.count) * p.head_groups
-    return cute.arch.block_idx()[0], count, cute.arch.grid_dim()[0]
+@cute.jit
+def trim(p: Tokens, first: Int32, end: Int32, stride: Int32) -> Int32:
+    """The end of a CTA's work items, without the last if that is an empty piece."""
+    if (p.pieces.count > p.pieces.lanes) & (first < end):
+        last = end - 1 - ptx.divide(end - 1 - first, stride)[1]
+        end = ptx.select(locate_piece(p, last, 0).end == 0, last, end)
+    return end
 
 
 def rescaled(p: Tokens) -> Tokens:
