@@ -66,8 +66,8 @@ def test_attention_uses_its_tensor_cores(variant):
     halved = variant.dtype == FP8 and variant.kernel.startswith("attend")  # P @ V
     unpaired = variant.kernel == "attend_tokens" and variant.cache is not None  # takes one Q @ KV.T
     joined = variant.kernel == "attend_tokens" and variant.head_dim == 512  # so do two chunks
-    products = PRODUCTS[variant.kernel] + halved - 4 * (unpaired or joined)
-    products *= family == "sm90"
+    fewer = 4 * (unpaired or joined)
+    products = PRODUCTS[variant.kernel] + halved - fewer if family == "sm90" else 0
     assert len(re.findall(r"GMMA.*gsb0", sass)) == products
 
 
