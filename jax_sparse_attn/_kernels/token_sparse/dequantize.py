@@ -5,7 +5,7 @@ share a row. Its bytes land in its first panels and its block scales in its last
 are written from the last panel down. Each is its code times its scales, rounded once.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import cutlass
@@ -30,10 +30,20 @@ def _byte(address: Int32) -> Int32:
     return ptx.asm("ld.shared.u8 $0, [$1];", address, outputs=[Int32])[0]
 
 
-def power_of_two(code: Int32, factor: Float32) -> Float32:
+def _power_of_two(code: Int32, factor: Float32) -> Float32:
     """An e8m0 scale times `factor`. Its largest code is NaN."""
     power = (code << 23).bitcast(Float32)
     return power * factor + power * 0.0
+
+
+def latent_floats(stored: Iterable[Float32], factor: Float32) -> list[Float32]:
+    """The scale of each panel of "fp8_latent" at H 576. The last has only `factor`."""
+    return [scale * factor for scale in stored for _ in range(2)] + [factor]
+
+
+def latent_powers(codes: Iterable[Int32], factor: Float32) -> list[Float32]:
+    """The same at H 512."""
+    return [_power_of_two(code, factor) for code in codes] + [factor]
 
 
 class Partner(NamedTuple):
@@ -153,16 +163,15 @@ class Dequantizer(ptx.Static):
         return [scale * factor for scale in ptx.unpack(Float16, pairs)]
 
     def _latent_scales(self, at: Int32, factor: Float32) -> list[Float32]:
-        """The last panel has none."""
         if 64 * self.panels > VALUE_DIM:
-            scales = [*ptx.load_shared(at, 2, Float32), *ptx.load_shared(at + 8, 2, Float32)]
-            return [scales[i // 2] * factor for i in range(self.panels - 1)] + [factor]
-        return [power_of_two(_byte(at + i), factor) for i in range(self.panels - 1)] + [factor]
+            stored = [*ptx.load_shared(at, 2, Float32), *ptx.load_shared(at + 8, 2, Float32)]
+            return latent_floats(stored, factor)
+        return latent_powers((_byte(at + i) for i in range(self.panels - 1)), factor)
 
     def _mxfp8_scales(self, start: Int32, at: Int32, factor: Float32) -> list[Float32]:
         if self.skewed:
             at += ptx.load_shared(start + self.last_panel + SKEW_AT)[0]
-        return [power_of_two(_byte(at + 2 * i), factor) for i in range(self.panels)]
+        return [_power_of_two(_byte(at + 2 * i), factor) for i in range(self.panels)]
 
     def _read(self, bits: int, panel: int, start: Int32, row: Int32, part: Int32) -> list[Int32]:
         """Eight channels. A panel of 16 bits follows those of 8, and may lie in two lines."""

@@ -16,8 +16,9 @@ from .dequantize import (
     PANEL_BYTES,
     Dequantizer,
     Partner,
+    latent_floats,
+    latent_powers,
     own_rows,
-    power_of_two,
     raw_at,
 )
 from .params import CHUNK, VALUE_DIM, Stored, Tokens
@@ -84,12 +85,11 @@ class LatentRows(ptx.Static):
         return Boolean(self.paired)
 
     def _read_scales(self, tile: Int32) -> list[Float32]:
-        """For each panel. The last has only the tensor scale."""
         words = ptx.load_shared(self._scales_at(tile), self.scale_bytes // 4)
-        panels, factor = range(self.panels - 1), self.factor
         if self.scale_bytes == 16:
-            return [words[i // 2].bitcast(Float32) * factor for i in panels] + [factor]
-        return [power_of_two(words[i // 4] >> 8 * (i % 4) & 255, factor) for i in panels] + [factor]
+            return latent_floats([word.bitcast(Float32) for word in words], self.factor)
+        codes = (words[i // 4] >> 8 * (i % 4) & 255 for i in range(self.panels - 1))
+        return latent_powers(codes, self.factor)
 
     def _read(self, tile: Int32, panel: int) -> list[Int32]:
         """Eight channels. The last panel has 16 bits, and may lie in two lines."""
