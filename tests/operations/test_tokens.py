@@ -178,7 +178,7 @@ def test_pieces_cover_each_list_once_and_share_the_work(lanes, heads, chunks):
             assert share <= period and used <= lanes
             assert count == 2 * used or (count == used and period % share == 0)
             starts = np.arange(rest) * period
-            assert ((starts + 32 * chunks - 1) // share - starts // share).max() < MAX_PIECES
+            assert ((starts + period - 1) // share - starts // share).max() < MAX_PIECES
             time += share // 32
         assert time <= max(1.02 * lists * chunks / lanes, chunks / 31) + 0.02 * chunks + 7
 
