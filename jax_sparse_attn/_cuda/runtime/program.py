@@ -67,6 +67,7 @@ class Program:
     ) -> None:
         self._operands, self._results = operands, dict(results)
         self.places = {name: Place(index) for index, name in enumerate([*operands, *results])}
+        self._overwritten: list[str] = []
         self._kernels: dict[str, int] = {}
         self._words: list[int] = []
         self._launches = 0
@@ -83,6 +84,10 @@ class Program:
         earlier = self._results.get("workspace", scratch(0)).size
         workspace = self.add_result("workspace", scratch(max(offsets["end"], earlier)))
         self.places |= {name: workspace.plus(offset) for name, offset in offsets.items()}
+
+    def overwrite(self, operand: str) -> None:
+        """Let the kernels write to it. XLA copies it first if anything else still needs it."""
+        self._overwritten.append(operand)
 
     def zero(self, place: Place, size: int) -> None:
         self._words += (_Word.FILL, *place, size, 0)
@@ -114,7 +119,11 @@ class Program:
 
     def call(self) -> dict[str, jax.Array]:
         """Run the program. Results, and so workspace, start with arbitrary contents."""
-        call = jax.ffi.ffi_call(FFI_TARGET, list(self._results.values()))
+        shapes, aliases = list(self._results.values()), {}
+        for name in self._overwritten:
+            aliases[self.places[name].buffer], operand = len(shapes), self._operands[name]
+            shapes.append(jax.ShapeDtypeStruct(operand.shape, operand.dtype))
+        call = jax.ffi.ffi_call(FFI_TARGET, shapes, input_output_aliases=aliases)
         words = np.array(self._words, np.int64)
         results = call(*self._operands.values(), kernels=" ".join(self._kernels), program=words)
-        return dict(zip(self._results, results, strict=True))
+        return dict(zip(self._results, results[: len(self._results)], strict=True))

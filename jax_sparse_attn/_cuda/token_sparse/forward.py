@@ -11,18 +11,20 @@ from ..._kernels.token_sparse.params import (
     ANY_FORMAT,
     CHUNK,
     MAX_HEADS,
+    SPAN_BYTES,
     VALUE_DIM,
     MergePieces,
     Pieces,
     Tokens,
 )
+from ..._kernels.variant import SM90
 from ...reference.cache import PARTS
 from ..calls import Arrays, attention_results, no_attention, positive_scale, present
 from ..runtime.installed import Kernel
 from ..runtime.program import Program
 from ..runtime.target import Unsupported, find_target, multiprocessors
 from ..runtime.workspace import ceil_div, lay_out
-from .pieces import merge_vectors, plan_pieces
+from .pieces import merge_vectors, plan_pieces, worth_claiming
 from .problem import Problem
 
 
@@ -47,20 +49,32 @@ def attend(arrays: Arrays, config: Config, *, scale: float, **options: Any) -> l
         output, lse = no_attention(shape, query.dtype)
         return [output, lse, lse]
 
+    heads = problem.group_heads(target)
+    groups = ceil_div(problem.group, heads)
+    lanes = max(multiprocessors() * kernel.manifest["ctas_per_sm"] // groups, 1)
+    pieces = plan_pieces(problem.lists, problem.padded_top_k // CHUNK, lanes, heads)
+    merged = problem.lists - pieces.whole
+    rows = 4 * (pieces.lanes + merged) * problem.group
+    offsets = lay_out(piece_outputs=rows * problem.value_dim, piece_lse=rows, piece_logits=rows)
+    if config.batch_invariant or offsets["end"] > config.max_workspace_bytes:
+        pieces, merged = Pieces(problem.lists), 0
+    in_clusters = problem.quantized and groups > 1  # whose CTAs must take the same list
+    claims = target.family == SM90 and not in_clusters and worth_claiming(pieces, lanes)
+
     operands = _operands(problem, query, *(f"value{part}" for part in PARTS))
     operands |= {name: x.astype(jnp.float32) for name, x in present(arrays, "sinks").items()}
+    if claims:  # XLA zeroes the counter as it writes the spans, which saves a launch
+        operands["spans"] = jnp.pad(operands["spans"].reshape(problem.lists, -1), ((0, 1), (0, 0)))
     results = attention_results(shape, query.dtype)
     program = Program(operands, results | {"max_logits": results["lse"]})
-    at, heads = program.places, problem.group_heads(target)
+    at = program.places
     params = problem.params(at, heads)._replace(
         output=at["output"], lse=at["lse"], max_logits=at["max_logits"]
     )
-    lanes = max(multiprocessors() * kernel.manifest["ctas_per_sm"] // params.head_groups, 1)
-    pieces = plan_pieces(problem.lists, problem.padded_top_k // CHUNK, lanes, heads)
-    merged = 0 if config.batch_invariant else problem.lists - pieces.whole
-    rows = 4 * (pieces.lanes + merged) * problem.group
-    offsets = lay_out(piece_outputs=rows * problem.value_dim, piece_lse=rows, piece_logits=rows)
-    if not merged or offsets["end"] > config.max_workspace_bytes:
+    if claims:
+        program.overwrite("spans")
+        params = params._replace(counter=at["spans"].plus(SPAN_BYTES * problem.lists))
+    if not merged:
         _launch(program, kernel, problem.lists, params)
     else:
         program.add_workspace(offsets)

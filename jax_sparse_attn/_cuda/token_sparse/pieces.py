@@ -8,6 +8,7 @@ ITEM_COST, MERGE_COST, LEAST_CHUNKS = 3, 3, 2
 LEAST_GAIN = 0.02  # of the whole time
 # Of the last wave, by a work item's heads. A fuller one is faster whole: pieces leave in float32.
 MAX_FILL = {FEW_HEADS: 0.9, HEADS: 0.76}
+LEAST_CLAIMED_WAVES = 8
 
 
 def plan_pieces(lists: int, chunks: int, lanes: int, heads: int) -> Pieces:
@@ -24,6 +25,11 @@ def plan_pieces(lists: int, chunks: int, lanes: int, heads: int) -> Pieces:
     cost, best = (share, within) if share <= even else (even, across)
     worth_it = chunks - cost - MERGE_COST > LEAST_GAIN * (waves + 1) * chunks
     return best if worth_it else Pieces(lists)
+
+
+def worth_claiming(pieces: Pieces, lanes: int) -> bool:
+    """Whether CTAs should claim their work items. Two pieces of one share must stay together."""
+    return pieces.whole >= LEAST_CLAIMED_WAVES * lanes and pieces.count <= pieces.lanes
 
 
 def merge_vectors(pieces: Pieces, value_dim: int) -> int:

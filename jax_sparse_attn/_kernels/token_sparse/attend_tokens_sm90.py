@@ -4,7 +4,7 @@
                  in registers, which leaves shared memory for one more chunk.
     warps 4-11   output warps: two warpgroups with 256 channels of P @ V each, which they write at a
                  work item's end
-    warps 12-15  producer warps (producer.py)
+    warps 12-15  producer warps (producer.py), which also choose the next work item (claims.py)
 
     pipeline          guards                     full after    empty after
     feed              heads, or a chunk          the gather    the heads' read, or the chunk's P @ V
@@ -36,7 +36,8 @@ from ..hardware.swizzle import (
     transposed,
 )
 from ..variant import Variant
-from . import lists, producer, token_softmax, work_items
+from . import claims, lists, producer, token_softmax, work_items
+from .claims import CLAIM_SLOTS, Claims
 from .params import CHUNK, HEADS, VALUE_DIM, Tokens
 from .producer import FedKernel, Feed
 
@@ -58,6 +59,7 @@ class Shared(NamedTuple):
     weights: Int32
     factors: Int32
     query_tail: Int32
+    claims: Claims
 
     def weight_tile(self, turn: Int32) -> Int32:
         return self.weights + self.weight_pipeline.stage(turn) * WEIGHT_BYTES
@@ -88,6 +90,7 @@ class Kernel(FedKernel):
         class Storage:
             tiles: cute.struct.Align[cute.struct.MemRange[cutlass.Uint8, size], 1024]
             factors: cute.struct.MemRange[cutlass.Uint8, WEIGHT_STAGES * FACTOR_BYTES]
+            claims: cute.struct.MemRange[Int32, CLAIM_SLOTS]
             words: cute.struct.MemRange[Int64, stages]
             barriers: cute.struct.MemRange[Int64, 2 * (stages + WEIGHT_STAGES)]
 
@@ -114,6 +117,7 @@ class Kernel(FedKernel):
             weights,
             storage.factors.data_ptr().toint(),
             weights + WEIGHT_STAGES * WEIGHT_BYTES,
+            Claims(storage.claims.data_ptr().toint()),
         )
         if cute.arch.thread_idx()[0] == 0:
             shared.feed.pipeline.initialize(readers, producer.GATHERERS)
@@ -130,15 +134,23 @@ class Kernel(FedKernel):
             self.add(p, shared, 16 * (warp & 3), ((warp >> 2) - 1) * (VALUE_DIM // 2))
         else:
             cute.arch.setmaxregister_decrease(self.registers[2])
-            turn, (first, end, stride) = Int32(0), self.work_item_range(p)
-            for index in cutlass.range(first, end, stride, unroll=1):
-                work_item = self.locate(p, index)
-                lists.prefetch(p, work_item)
-                turn = self.gather_heads(p, shared.feed, turn, work_item, p.query, self.head_dim)
-                turn = self.gather_chunks(p, shared.feed, turn, work_item)
-            cute.arch.cp_async_wait_group(0)
-            for stage in cutlass.range(self.stages * self.quantized, unroll=1):
-                shared.feed.pipeline.wait_empty(turn + stage)  # the partner's last arrivals
+            self.produce(p, shared)
+
+    @cute.jit
+    def produce(self, p: Tokens, shared: Shared) -> None:
+        turn, number = Int32(0), Int32(0)
+        index, end, _ = self.work_item_range(p)
+        while claims.exists(index, end):
+            claimed, work_item = claims.claim(p, index), self.locate(p, index)
+            lists.prefetch(p, work_item)
+            turn = self.gather_heads(p, shared.feed, turn, work_item, p.query, self.head_dim)
+            shared.claims.announce(number, claimed)
+            turn = self.gather_chunks(p, shared.feed, turn, work_item)
+            index = shared.claims.following_in_producer(number)
+            number += 1
+        cute.arch.cp_async_wait_group(0)
+        for stage in cutlass.range(self.stages * self.quantized, unroll=1):
+            shared.feed.pipeline.wait_empty(turn + stage)  # the partner's last arrivals
 
     def take_queries(self, shared: Shared, turn: Int32, first_row: Int32) -> list[Int32]:
         tile, lane = self.await_heads(shared.feed, turn, first_row), ptx.fresh("laneid")
@@ -153,8 +165,9 @@ class Kernel(FedKernel):
 
     @cute.jit
     def score(self, p: Tokens, shared: Shared, first_row: Int32) -> None:
-        turn, sent, (first, end, stride) = Int32(0), Int32(0), self.work_item_range(p)
-        for index in cutlass.range(first, end, stride, unroll=1):
+        turn, sent, number = Int32(0), Int32(0), Int32(0)
+        index, end, _ = self.work_item_range(p)
+        while claims.exists(index, end):
             query = self.take_queries(shared, turn, first_row)
             rows, last, held = token_softmax.empty_token_rows(), Boolean(False), Boolean(False)
             turn += 2
@@ -179,6 +192,8 @@ class Kernel(FedKernel):
             if const_expr(self.chunks == 1):  # earlier weights have the fence of `await_chunks`
                 ptx.fence_async_proxy()
             shared.weight_pipeline.publish(sent - 1)
+            index = shared.claims.following(number)
+            number += 1
 
     def start_scores(
         self, shared: Shared, turn: Int32, query: list[Int32], previous: Int32, held: Boolean
@@ -200,8 +215,9 @@ class Kernel(FedKernel):
 
     @cute.jit
     def add(self, p: Tokens, shared: Shared, first_row: Int32, first_channel: Int32) -> None:
-        turn, received, (first, end, stride) = Int32(0), Int32(0), self.work_item_range(p)
-        for index in cutlass.range(first, end, stride, unroll=1):
+        turn, received, number = Int32(0), Int32(0), Int32(0)
+        index, end, _ = self.work_item_range(p)
+        while claims.exists(index, end):
             acc_o, last = [fragments.zeros(PART) for _ in range(2)], Boolean(False)
             factors = [Float32(0)] * 4
             turn += 2
@@ -229,3 +245,5 @@ class Kernel(FedKernel):
                 token_softmax.store_channels(
                     p, work_item, corner, acc_o[i], factors[2:], target, self.dtype
                 )
+            index = shared.claims.following(number)
+            number += 1

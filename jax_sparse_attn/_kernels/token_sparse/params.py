@@ -123,6 +123,7 @@ class Tokens(NamedTuple):
     output: Address = None  # [lists, G, value_dim]
     lse: Address = None  # [lists, G]
     max_logits: Address = None
+    counter: Address = None  # of claimed work items: one int32 that is zero at first, or null
     # The teacher's. With `weights` it reads `lse`, and without it writes that and `max_logits`:
     weights: Address = None  # float32 [lists, top_k], zero at first
     # The backward kernels':
