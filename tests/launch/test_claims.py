@@ -32,9 +32,8 @@ def claims(function, *operands):
     ("sizes", "format", "arch", "expected"),
     [
         ({}, None, "sm_90", True),
-        ({}, "fp8_latent", "sm_90", True),
         ({"group": 128}, None, "sm_90", True),
-        ({"group": 128}, "fp8_latent", "sm_90", False),  # in clusters
+        ({"group": 128}, "fp8_latent", "sm_90", False),
         ({"group": 16}, None, "sm_90", False),
         ({}, None, "sm_100", False),
         ({"queries": 7 * 132}, None, "sm_90", False),
@@ -60,8 +59,6 @@ def test_which_token_calls_claim(sizes, format, arch, expected):
         (Kept(top_k=20), 24, 512),  # the producer is furthest ahead of the other warps
         (Kept(top_k=640), 17, 576),  # with pieces
         (Kept(None, 16), 72, 576),
-        (Kept("fp8_latent", 64, 20), 24, 512),
-        (Kept("nvfp4"), 24, 576),
     ],
 )
 def test_claimed_token_lists_are_all_done_in_every_call(backend, kept, heads, head_dim):

@@ -58,8 +58,7 @@ def attend(arrays: Arrays, config: Config, *, scale: float, **options: Any) -> l
     offsets = lay_out(piece_outputs=rows * problem.value_dim, piece_lse=rows, piece_logits=rows)
     if config.batch_invariant or offsets["end"] > config.max_workspace_bytes:
         pieces, merged = Pieces(problem.lists), 0
-    in_clusters = problem.quantized and groups > 1  # whose CTAs must take the same list
-    claims = target.family == SM90 and not in_clusters and worth_claiming(pieces, lanes)
+    claims = target.family == SM90 and not problem.quantized and worth_claiming(pieces, lanes)
 
     operands = _operands(problem, query, *(f"value{part}" for part in PARTS))
     operands |= {name: x.astype(jnp.float32) for name, x in present(arrays, "sinks").items()}

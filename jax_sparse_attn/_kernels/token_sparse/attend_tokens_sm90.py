@@ -36,8 +36,8 @@ from ..hardware.swizzle import (
     transposed,
 )
 from ..variant import Variant
-from . import claims, lists, producer, token_softmax, work_items
-from .claims import CLAIM_SLOTS, Claims
+from . import lists, producer, token_softmax, work_items
+from .claims import CLAIM_SLOTS, Claims, Turns
 from .params import CHUNK, HEADS, VALUE_DIM, Tokens
 from .producer import FedKernel, Feed
 
@@ -48,6 +48,7 @@ TILE_BYTES = 224 << 10
 PART = 128  # channels in one product; one of 256 needs more registers than a thread starts with
 PANEL_BYTES = 128 * HEADS
 FACTOR_BYTES = 8 * HEADS  # for each head: before this chunk's product, and for the output
+STORE_HINT = ".L1::no_allocate"  # leaves L2 as early as ".cs" does on Hopper, and is faster
 # By whether the producer dequantizes: channels of the queries that the softmax warps hold, and the
 # registers of those, of the output warps and of the producer.
 REGISTERS = {False: (416, 168, 160, 24), True: (384, 144, 160, 48)}
@@ -59,7 +60,7 @@ class Shared(NamedTuple):
     weights: Int32
     factors: Int32
     query_tail: Int32
-    claims: Claims
+    claims: Claims | Turns
 
     def weight_tile(self, turn: Int32) -> Int32:
         return self.weights + self.weight_pipeline.stage(turn) * WEIGHT_BYTES
@@ -117,7 +118,7 @@ class Kernel(FedKernel):
             weights,
             storage.factors.data_ptr().toint(),
             weights + WEIGHT_STAGES * WEIGHT_BYTES,
-            Claims(storage.claims.data_ptr().toint()),
+            self.choose_claims(storage.claims.data_ptr().toint()),
         )
         if cute.arch.thread_idx()[0] == 0:
             shared.feed.pipeline.initialize(readers, producer.GATHERERS)
@@ -136,17 +137,20 @@ class Kernel(FedKernel):
             cute.arch.setmaxregister_decrease(self.registers[2])
             self.produce(p, shared)
 
+    def choose_claims(self, slots: Int32) -> Claims | Turns:
+        return Turns() if self.quantized else Claims(slots)
+
     @cute.jit
     def produce(self, p: Tokens, shared: Shared) -> None:
         turn, number = Int32(0), Int32(0)
         index, end, _ = self.work_item_range(p)
-        while claims.exists(index, end):
-            claimed, work_item = claims.claim(p, index), self.locate(p, index)
+        while shared.claims.exists(index, end):
+            claimed, work_item = shared.claims.claim(p, index), self.locate(p, index)
             lists.prefetch(p, work_item)
             turn = self.gather_heads(p, shared.feed, turn, work_item, p.query, self.head_dim)
             shared.claims.announce(number, claimed)
             turn = self.gather_chunks(p, shared.feed, turn, work_item)
-            index = shared.claims.following_in_producer(number)
+            index = shared.claims.following(index, number, in_producer=True)
             number += 1
         cute.arch.cp_async_wait_group(0)
         for stage in cutlass.range(self.stages * self.quantized, unroll=1):
@@ -167,7 +171,7 @@ class Kernel(FedKernel):
     def score(self, p: Tokens, shared: Shared, first_row: Int32) -> None:
         turn, sent, number = Int32(0), Int32(0), Int32(0)
         index, end, _ = self.work_item_range(p)
-        while claims.exists(index, end):
+        while shared.claims.exists(index, end):
             query = self.take_queries(shared, turn, first_row)
             rows, last, held = token_softmax.empty_token_rows(), Boolean(False), Boolean(False)
             turn += 2
@@ -192,7 +196,7 @@ class Kernel(FedKernel):
             if const_expr(self.chunks == 1):  # earlier weights have the fence of `await_chunks`
                 ptx.fence_async_proxy()
             shared.weight_pipeline.publish(sent - 1)
-            index = shared.claims.following(number)
+            index = shared.claims.following(index, number)
             number += 1
 
     def start_scores(
@@ -217,7 +221,7 @@ class Kernel(FedKernel):
     def add(self, p: Tokens, shared: Shared, first_row: Int32, first_channel: Int32) -> None:
         turn, received, number = Int32(0), Int32(0), Int32(0)
         index, end, _ = self.work_item_range(p)
-        while claims.exists(index, end):
+        while shared.claims.exists(index, end):
             acc_o, last = [fragments.zeros(PART) for _ in range(2)], Boolean(False)
             factors = [Float32(0)] * 4
             turn += 2
@@ -243,7 +247,7 @@ class Kernel(FedKernel):
             for i in range_constexpr(2):
                 corner, target = (first_row, first_channel + i * PART), (p.output, VALUE_DIM)
                 token_softmax.store_channels(
-                    p, work_item, corner, acc_o[i], factors[2:], target, self.dtype
+                    p, work_item, corner, acc_o[i], factors[2:], target, self.dtype, STORE_HINT
                 )
-            index = shared.claims.following(number)
+            index = shared.claims.following(index, number)
             number += 1

@@ -93,6 +93,7 @@ def store_channels(
     factors: Sequence[Float32],
     target: Constexpr,
     dtype: Constexpr,
+    hint: Constexpr = ".cs",
 ) -> None:
     """Write a warp tile times `factors`, from a head and a channel on. `target` is an array and its
     rows' width. A piece stays in float32, so that an output is rounded once."""
@@ -101,6 +102,6 @@ def store_channels(
         values, live = fragments.row_values(sums, half), rows[half] >= 0
         element = Int64(work_item.piece_row(p, rows[half])) * target[1] + corner[1]
         if work_item.piece < 0:
-            fragments.store_row(target[0] + 2 * element, live, values, factors[half], dtype, ".cs")
+            fragments.store_row(target[0] + 2 * element, live, values, factors[half], dtype, hint)
         else:
             _store_piece(p.pieces.outputs + 4 * element, live, values, factors[half])
