@@ -180,7 +180,8 @@ def test_a_call_that_no_kernel_serves_warns_before_it_is_compiled(mesh):
 
 def test_exports_stand_alone(mesh):
     operands = place(mesh, specs("x", "y", "z", "z"))
-    assert_close(jax.export.export(jax.jit(attend))(*operands).call(*operands), on_one_device()[1])
+    exported = jax.export.export(jax.jit(attend), platforms=["cpu"])(*operands)
+    assert_close(exported.call(*operands), on_one_device()[1])
     with pytest.warns(jsa.ShardingWarning, match="8 devices do the same work: an export"):
         exported = export(ON_HOPPER, *abstract(mesh, P("x"), batch=2), platforms=["cuda"])
     assert "custom_call @jax_sparse_attn_launch" in exported.mlir_module()

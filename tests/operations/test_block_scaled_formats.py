@@ -89,7 +89,7 @@ def test_appending_changes_only_its_rows(format, size, block):
 
 
 @every_format
-def test_gradients_are_refused(format, size, block):
+def test_gradients_are_refused(on_cpu, format, size, block):
     query, lists = np.ones((1, 2, size), "f4"), np.zeros((1, 1, 2), int)
 
     def attend(cache):

@@ -194,7 +194,7 @@ def test_lists_in_any_number_of_pieces(kernels, lists, chunks, head_dim):
     assert_right_tokens(case, case.attend(*case.floats, **kernels.options()))
 
 
-def test_which_results_are_returned():
+def test_which_results_are_returned(on_cpu):
     query, key_value = np.zeros((3, 4, 8), "f4"), np.ones((9, 2, 8), "f4")
     arrays = query, key_value, np.tile([0, 0, 1, 9], (3, 2, 1))
     assert jsa.token_sparse_attention(*arrays, value_dim=6).shape == (3, 4, 6)

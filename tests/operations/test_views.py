@@ -107,9 +107,9 @@ def test_block_sparse_attention(backend, layout, name, page_size, format):
 
 @every_layout
 @pytest.mark.parametrize(("queries", "page_size"), [(2, 32), (60, 32), (60, None)])
-def test_both_selectors(backend, layout, queries, page_size):
+def test_both_selectors(options, layout, queries, page_size):
     case = index_case(4, batch=2, queries=queries, is_causal=True)
-    key, options = case.key, backend.options()
+    key = case.key
     if page_size:
         (key, _), options["page_table"], case = paginate(case, page_size, holes=0.1)
     options |= case.api_options() | {"top_k": 5, "return_scores": True}
