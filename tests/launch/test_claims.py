@@ -6,17 +6,12 @@ import pytest
 
 import jax_sparse_attn as jsa
 from jax_sparse_attn._cuda.token_sparse import forward
-from jax_sparse_attn._kernels.variant import SM90
-from support.backends import BACKENDS
+from support.backends import hopper
 from support.lowering import abstract_operands, cuda_text, on_gpu
 from support.oracle import assert_bit_equal
 from support.poison import poisoned_results
 from support.token_caches import Kept, make_cache_case
 from support.token_oracle import assert_right_tokens
-
-hopper = pytest.mark.parametrize(
-    "backend", [b.as_param() for b in BACKENDS if b.family == SM90], indirect=True
-)
 
 
 @pytest.fixture(autouse=True)
@@ -33,6 +28,7 @@ def claims(function, *operands):
     [
         ({}, None, "sm_90", True),
         ({"group": 128}, None, "sm_90", True),
+        ({}, "fp8_latent", "sm_90", False),
         ({"group": 128}, "fp8_latent", "sm_90", False),
         ({"group": 16}, None, "sm_90", False),
         ({}, None, "sm_100", False),

@@ -13,7 +13,7 @@ from jax_sparse_attn._cuda.token_sparse.pieces import MAX_FILL, plan_pieces
 from jax_sparse_attn._kernels.catalog import matching
 from jax_sparse_attn._kernels.token_sparse.params import MAX_PIECES
 from jax_sparse_attn._kernels.variant import SM90
-from support.backends import BACKENDS
+from support.backends import BACKENDS, hopper
 from support.cases import random_on_device
 from support.comparisons import assert_close_gradients
 from support.lowering import cuda_text, on_gpu
@@ -21,9 +21,6 @@ from support.oracle import assert_bit_equal
 from support.poison import poisoned_results
 from support.token_oracle import assert_right_tokens, check_tokens, make_cotangents, make_token_case
 
-hopper = pytest.mark.parametrize(
-    "backend", [b.as_param() for b in BACKENDS if b.family == SM90], indirect=True
-)
 SINKS = np.resize(np.float32([-np.inf, 100, np.inf, 0, 3, -3, 8, 1]), 64)
 # Live entries at these places only: gaps within and past the search's reach, at every alignment.
 PLACES = [[], [0], [699], [31, 64], [32, 223, 224, 672], [95, 96, 400], [63, 192, 321], [500, 533]]

@@ -8,7 +8,7 @@ import pytest
 
 import jax_sparse_attn as jsa
 from jax_sparse_attn._cuda.runtime.target import local_arch, targets_for
-from jax_sparse_attn._kernels.variant import FAMILIES, PORTABLE, SM100, Family
+from jax_sparse_attn._kernels.variant import FAMILIES, PORTABLE, SM90, SM100, Family
 from support import built
 from support.emulator import TENSOR_CORE, Schedule, emulate
 
@@ -85,3 +85,6 @@ BACKENDS = [Backend("reference"), *KERNEL_BACKENDS]
 NATIVE = [backend for backend in BACKENDS if not backend.schedule]
 every_native = pytest.mark.parametrize("backend", [b.as_param() for b in NATIVE], indirect=True)
 kernels_only = pytest.mark.parametrize("kernels", [b.as_param() for b in NATIVE[1:]], indirect=True)
+hopper = pytest.mark.parametrize(
+    "backend", [b.as_param() for b in BACKENDS if b.family == SM90], indirect=True
+)

@@ -65,11 +65,6 @@ def _compare(words: list[Int32], relation: str, rank: Int32, left: Int32) -> Int
     return _transpose_nibbles(mask) & inside
 
 
-def _append_if(condition: Any, address: Int32, place: Int32) -> None:
-    text = "{ .reg .pred p; setp.ne.b32 p, $0, 0; @p st.shared.b32 [$1], $2; }"
-    ptx.asm(text, condition, address, place)
-
-
 class Radix(ptx.Static):
     """A digit has two bins for each thread, and one more for the ranks that are out of the race."""
 
@@ -184,7 +179,7 @@ class Radix(ptx.Static):
                     ptx.store_shared(address, [first + bit])
             elif kept != 0:  # candidates, of which most are kept
                 for i in range_constexpr(32):
-                    _append_if(kept >> i & 1, address, first + i)
+                    ptx.store_shared_if(kept >> i & 1, address, first + i)
                     address += 4 * (kept >> i & 1)
             above_so_far += total & 0xFFFF
             ties_so_far += total >> 16 & 0xFFFF

@@ -170,6 +170,11 @@ def store_shared(address: Int32, words: Sequence[Any]) -> None:
     asm(f"st.shared{_vector(len(words))}.b32 [$0], {operands(1, len(words))};", address, *words)
 
 
+def store_shared_if(condition: Any, address: Int32, word: Int32) -> None:
+    text = "{ .reg .pred p; setp.ne.b32 p, $0, 0; @p st.shared.b32 [$1], $2; }"
+    asm(text, condition, address, word)
+
+
 def fence_async_proxy() -> None:
     """Let TMA and the tensor cores see what threads have written to shared memory."""
     cute.arch.fence_view_async_shared()

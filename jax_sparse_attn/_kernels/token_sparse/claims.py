@@ -40,8 +40,7 @@ class Claims(NamedTuple):
 
     def announce(self, number: Int32, claimed: Int32) -> None:
         """Call before the work item's first chunk is published."""
-        text = "{ .reg .pred p; setp.ne.b32 p, $0, 0; @p st.shared.b32 [$1], $2; }"
-        ptx.asm(text, _leads(), self._slot(number), claimed + cute.arch.grid_dim()[0])
+        ptx.store_shared_if(_leads(), self._slot(number), claimed + cute.arch.grid_dim()[0])
 
     def following(self, index: Int32, number: Int32, in_producer: bool = False) -> Int32:
         """Other warps must have seen one of the work item's chunks, or its weights."""
