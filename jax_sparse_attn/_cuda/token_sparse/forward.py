@@ -50,7 +50,7 @@ def attend(arrays: Arrays, config: Config, *, scale: float, **options: Any) -> l
         return [output, lse, lse]
 
     heads = problem.group_heads(target)
-    groups = ceil_div(problem.group, heads)
+    groups = problem.head_groups(heads)
     lanes = max(multiprocessors() * kernel.manifest["ctas_per_sm"] // groups, 1)
     pieces = plan_pieces(problem.lists, problem.padded_top_k // CHUNK, lanes, heads)
     merged = problem.lists - pieces.whole

@@ -80,6 +80,9 @@ class Problem:
     def group_heads(self, target: Target) -> int:
         return FEW_HEADS if target.family == PORTABLE else HEADS
 
+    def head_groups(self, group_heads: int) -> int:
+        return ceil_div(self.group, group_heads)
+
     def features(self) -> dict[str, Any]:
         return {"dtype": self.dtype, "head_dim": self.head_dim}
 
@@ -115,7 +118,7 @@ class Problem:
             queries=self.queries * self.kv_heads,
             kv_heads=self.kv_heads,
             heads=self.group,
-            head_groups=ceil_div(self.group, group_heads),
+            head_groups=self.head_groups(group_heads),
             looks_up=any(prefix + name in at for prefix in ("", "extra_") for name in names),
             main_at=self.padded_top_k - main.padded_top_k,
             padded_top_k=self.padded_top_k,
